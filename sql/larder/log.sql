@@ -1,0 +1,49 @@
+-- The change log. Creating any of this a second time would lock the log against writers,
+-- so it is all skipped when the schema exists.
+do $install$
+begin
+  perform pg_advisory_xact_lock(hashtext('larder.install'));
+  if to_regclass('larder.log') is not null then
+    return;
+  end if;
+
+  create schema if not exists larder;
+
+  -- One row for each changed row. Null tags stand for every row of the table.
+  create unlogged table larder.log (
+    xid xid8 not null,
+    old_tag bigint,
+    new_tag bigint,
+    relid oid not null
+  );
+  create index on larder.log (xid);
+
+  -- Past snapshots. The oldest is the horizon: every commit that it cannot see is in the log.
+  create unlogged table larder.checkpoints (
+    taken_at timestamptz not null,
+    snapshot pg_snapshot not null
+  );
+
+  -- One row. It is unlogged like the log, so a crash that empties one empties both.
+  create unlogged table larder.state (
+    epoch uuid not null,
+    identity text not null,
+    trusted_until timestamptz not null,
+    -- Transactions older than this may have written without leaving log rows.
+    complete_from xid8
+  );
+
+  -- The Unix time at which the triggers stop logging. It is a sequence because writers must
+  -- see its latest value whatever their isolation level, and take no predicate lock.
+  create sequence larder.lease;
+
+  -- Default privileges must not let other roles read or forge the log.
+  execute (
+    select coalesce(string_agg(distinct format(
+      'revoke all on larder.%I from %s;', c.relname,
+      case when acl.grantee = 0 then 'public' else acl.grantee::regrole::text end), ' '), '')
+    from pg_class c, aclexplode(c.relacl) acl
+    where c.relnamespace = 'larder'::regnamespace and acl.grantee <> c.relowner
+  );
+end
+$install$;

@@ -1,0 +1,3 @@
+//! Larder.
+#[doc(hidden)]
+pub mod local;
