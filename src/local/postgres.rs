@@ -33,7 +33,13 @@ impl Postgres {
             server.run(
                 server
                     .command("initdb")?
-                    .args(["--username=larder", "--auth=password", "--encoding=UTF8", "--locale=C", "--no-sync"])
+                    .args([
+                        "--username=larder",
+                        "--auth=password",
+                        "--encoding=UTF8",
+                        "--locale=C",
+                        "--no-sync",
+                    ])
                     .arg("--pwfile")
                     .arg(server.folder_for_server().join("password"))
                     .arg(server.folder_for_server().join("data")),
@@ -52,7 +58,14 @@ impl Postgres {
         standby.run(
             standby
                 .command("pg_basebackup")?
-                .args(["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--dbname", &self.url(), "--pgdata"])
+                .args([
+                    "--write-recovery-conf",
+                    "--checkpoint=fast",
+                    "--no-sync",
+                    "--dbname",
+                    &self.url(),
+                    "--pgdata",
+                ])
                 .arg(standby.folder_for_server().join("data")),
         )?;
         standby.start_again()?;

@@ -26,7 +26,8 @@ impl Redis {
         fs::create_dir_all(folder)?;
         let mut server = Self {
             process: None,
-            program: find_program("redis-server").or_else(|error| find_program("valkey-server").or(Err(error)))?,
+            program: find_program("redis-server")
+                .or_else(|error| find_program("valkey-server").or(Err(error)))?,
             folder: folder.canonicalize()?,
             port: free_port()?,
         };
@@ -93,7 +94,8 @@ impl Drop for Redis {
     /// Also ends a server that the user started with [`Redis::start_command`].
     fn drop(&mut self) {
         let own = self.process.take().map(|process| process.id().cast_signed());
-        let recorded = fs::read_to_string(self.folder.join("redis.pid")).ok().and_then(|pid| pid.trim().parse().ok());
+        let recorded =
+            fs::read_to_string(self.folder.join("redis.pid")).ok().and_then(|pid| pid.trim().parse().ok());
         if let Some(pid) = recorded.filter(|_| recorded != own && self.is_listening()) {
             let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
         }

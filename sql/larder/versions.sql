@@ -1,0 +1,47 @@
+-- A number for each of the catalog objects $1 that changes with any DDL on that object. It hashes
+-- the transaction ids that wrote the object's catalog rows, so it takes no lock on the object.
+-- TRUNCATE shows here too, because it gives the table a new file.
+--
+-- Object 0 stands for what every route depends on: roles, operators, casts and settings.
+with search_path as (
+  select array(select oid from pg_namespace where nspname = any(current_schemas(false))) as schemas
+)
+select object, bit_xor(hashtextextended(version, 0))
+from (
+  -- A namesake on the search path counts, because it can take the object's place.
+  select c.oid, concat('class ', namesake.oid, ' ', namesake.xmin, ' ',
+                       (select xmin from pg_namespace where oid = namesake.relnamespace))
+  from search_path, pg_class c
+  cross join lateral (select oid, xmin, relnamespace from pg_class where relname = c.relname offset 0) namesake
+  where c.oid = any($1) and (namesake.oid = c.oid or namesake.relnamespace = any(schemas))
+  union all
+  select p.oid, concat('function ', namesake.oid, ' ', namesake.xmin, ' ',
+                       (select xmin from pg_namespace where oid = namesake.pronamespace))
+  from search_path, pg_proc p
+  cross join lateral (select oid, xmin, pronamespace from pg_proc where proname = p.proname offset 0) namesake
+  where p.oid = any($1)
+    and (namesake.oid = p.oid or namesake.oid >= 16384 and namesake.pronamespace = any(schemas))
+  union all select attrelid, concat('column ', attnum, ' ', xmin) from pg_attribute where attrelid = any($1) and attnum > 0
+  union all select tgrelid, concat('trigger ', oid, ' ', xmin) from pg_trigger where tgrelid = any($1)
+  union all select ev_class, concat('rule ', oid, ' ', xmin) from pg_rewrite where ev_class = any($1)
+  union all select polrelid, concat('policy ', oid, ' ', xmin) from pg_policy where polrelid = any($1)
+  union all select inhparent, concat('child ', inhrelid, ' ', xmin) from pg_inherits where inhparent = any($1)
+  union all select oid, concat('type ', xmin) from pg_type where oid = any($1)
+  union all select enumtypid, concat('label ', oid, ' ', xmin) from pg_enum where enumtypid = any($1)
+
+  union all select 0, concat('member ', roleid, ' ', member, ' ', xmin) from pg_auth_members
+  union all select 0, concat('role ', oid, rolsuper, rolbypassrls, rolinherit) from pg_roles
+    where rolsuper or rolbypassrls or not rolinherit
+  union all select 0, concat('operator ', oid, ' ', xmin) from pg_operator where oid >= 16384
+  union all select 0, concat('cast ', oid, ' ', xmin) from pg_cast where oid >= 16384
+  union all select 0, concat('dictionary ', oid, ' ', xmin) from pg_ts_dict where oid >= 16384
+  union all select 0, concat('mapping ', mapcfg, ' ', maptokentype, ' ', mapseqno, ' ', xmin)
+    from pg_ts_config_map where mapcfg >= 16384
+  union all select 0, concat('default ', setdatabase, ' ', setrole, ' ', xmin) from pg_db_role_setting
+  union all select 0, concat_ws(' ', current_user, schemas,
+    current_setting('TimeZone'), current_setting('DateStyle'), current_setting('IntervalStyle'),
+    current_setting('extra_float_digits'), current_setting('bytea_output'), current_setting('lc_monetary'),
+    current_setting('lc_numeric'), current_setting('lc_time'), current_setting('default_text_search_config'))
+    from search_path
+) as versions (object, version)
+group by object

@@ -1,0 +1,97 @@
+//! Compares a hit with Postgres, to catch what the marks cannot: a wrong `@watch` or `@reads`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde_json::value::RawValue;
+use tracing::error;
+
+use super::Entry;
+use super::load::Job;
+use crate::clock::Moment;
+
+/// Deeper than this, JSON is compared as text.
+const DEEPEST: usize = 64;
+
+impl Job {
+    pub async fn audit(self, served: Arc<Entry>) {
+        // Such an entry is allowed to differ.
+        if self.scope.is_timed {
+            return;
+        }
+        let Some(first) = self.reload().await else { return };
+        self.cache.metrics.audits.inc();
+        if same_content(&served, &first).await {
+            return;
+        }
+        // A statement that disagrees with itself, such as LIMIT with no ORDER BY, proves nothing.
+        let Some(second) = self.reload().await else { return };
+        // The difference may be a commit that the feed had not seen yet.
+        if same_content(&first, &second).await
+            && self.cache.feed.catch_up(Moment::now()).await
+            && self.scope.is_unchanged(&served)
+        {
+            self.keep_in_background(&second);
+            error!(
+                route = self.scope.name,
+                "a cached answer was wrong and has been replaced; check @watch and @reads"
+            );
+            self.cache.metrics.mismatches.inc();
+        }
+    }
+
+    async fn reload(&self) -> Option<Arc<Entry>> {
+        let landing = self.load(Moment::now(), false).await;
+        landing.result.ok().filter(|_| landing.may_be_kept)
+    }
+}
+
+/// Equal but for the order of rows, at any depth.
+async fn same_content(a: &Entry, b: &Entry) -> bool {
+    match (&a.body, &b.body) {
+        (Some(a), Some(b)) if a.digest != b.digest => {
+            let pair = [a.json().clone(), b.json().clone()];
+            let compare = move || {
+                let [a, b] =
+                    pair.each_ref().map(|json| serde_json::from_slice(json).map(|json| shape(json, 0)).ok());
+                a == b
+            };
+            tokio::task::spawn_blocking(compare).await.unwrap_or(true)
+        }
+        (a, b) => a.is_some() == b.is_some(),
+    }
+}
+
+/// A hash that ignores the order of arrays and keeps numbers as they are written.
+fn shape(json: &RawValue, depth: usize) -> [u8; 32] {
+    let text = json.get();
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(&text.as_bytes()[..1]);
+    if depth < DEEPEST
+        && let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(text)
+    {
+        let mut shapes: Vec<[u8; 32]> = items.into_iter().map(|item| shape(item, depth + 1)).collect();
+        shapes.sort_unstable();
+        hasher.update(shapes.as_flattened());
+    } else if depth < DEEPEST
+        && let Ok(fields) = serde_json::from_str::<BTreeMap<String, &RawValue>>(text)
+    {
+        for (name, value) in fields {
+            hasher.update(name.as_bytes()).update(&shape(value, depth + 1));
+        }
+    } else {
+        hasher.update(text.as_bytes());
+    }
+    hasher.finalize().into()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn order_does_not_count_but_every_digit_does() {
+        let shape = |json| super::shape(serde_json::from_str(json).unwrap(), 0);
+        assert_eq!(shape(r#"[{"a":[1,2]},{"a":[]}]"#), shape(r#"[{"a":[]}, {"a":[2,1]}]"#));
+        assert_ne!(shape("[1,1,2]"), shape("[1,2,2]"));
+        assert_ne!(shape("[0.100000000000000000001]"), shape("[0.100000000000000000002]"));
+    }
+}

@@ -1,0 +1,119 @@
+//! A JSON body with its ETags and compressed forms, each made once, when first asked for.
+
+use std::io::Write;
+use std::sync::{OnceLock, Weak};
+
+use bytes::Bytes;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use parking_lot::Mutex;
+use tokio::sync::{OnceCell, SemaphorePermit};
+
+/// Smaller bodies gain nothing from compression.
+const SMALLEST_COMPRESSED: usize = 512;
+/// More than this is compressed on another thread, so that it does not hold up small requests.
+const LARGEST_COMPRESSED_INLINE: usize = 32 << 10;
+const LARGEST_HASHED_INLINE: usize = 512 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Encoding {
+    Identity,
+    Gzip,
+    Brotli,
+}
+
+impl Encoding {
+    pub const ALL: [Self; 3] = [Self::Identity, Self::Gzip, Self::Brotli];
+
+    pub fn name(self) -> &'static str {
+        ["identity", "gzip", "br"][self as usize]
+    }
+}
+
+pub struct Body {
+    pub(super) digest: [u8; 16],
+    forms: [OnceCell<Bytes>; 3],
+    etags: [OnceLock<Bytes>; 3],
+    /// The room that it takes in the budget for sending, which all who are sent it share.
+    pub sending: Mutex<Weak<SemaphorePermit<'static>>>,
+}
+
+impl Body {
+    pub async fn new(json: Bytes) -> Self {
+        let digest = work_on(json.clone(), LARGEST_HASHED_INLINE, blake3::hash).await;
+        Self::from_parts(*digest.as_bytes().first_chunk().expect("a hash has 32 bytes"), json, [None, None])
+    }
+
+    pub(super) fn from_parts(digest: [u8; 16], json: Bytes, [gzip, brotli]: [Option<Bytes>; 2]) -> Self {
+        let forms = [Some(json), gzip, brotli].map(OnceCell::new_with);
+        Self { digest, forms, etags: Default::default(), sending: Mutex::default() }
+    }
+
+    pub fn json(&self) -> &Bytes {
+        self.form(Encoding::Identity).expect("the plain form is always there")
+    }
+
+    /// The encoding that is used for a client who prefers `wanted`.
+    pub fn encoding_for(&self, wanted: Encoding) -> Encoding {
+        if self.json().len() < SMALLEST_COMPRESSED { Encoding::Identity } else { wanted }
+    }
+
+    pub fn form(&self, encoding: Encoding) -> Option<&Bytes> {
+        self.forms[encoding as usize].get()
+    }
+
+    /// Whether a client who prefers `wanted` can be answered without compressing.
+    pub fn is_ready_for(&self, wanted: Encoding) -> bool {
+        self.form(self.encoding_for(wanted)).is_some()
+    }
+
+    /// Makes the form for `wanted`. True for the one caller that did the work.
+    pub async fn prepare(&self, wanted: Encoding) -> bool {
+        let (encoding, mut made) = (self.encoding_for(wanted), false);
+        let make = || {
+            made = true;
+            work_on(self.json().clone(), LARGEST_COMPRESSED_INLINE, move |json| compress(json, encoding))
+        };
+        self.forms[encoding as usize].get_or_init(make).await;
+        made
+    }
+
+    /// A strong validator, so it differs for each encoding.
+    pub fn etag(&self, encoding: Encoding) -> &Bytes {
+        self.etags[encoding as usize].get_or_init(|| {
+            let suffix = ["", "-gzip", "-br"][encoding as usize];
+            format!("\"{:032x}{suffix}\"", u128::from_be_bytes(self.digest)).into()
+        })
+    }
+
+    /// The bytes of all its forms.
+    pub fn size(&self) -> usize {
+        self.forms.iter().filter_map(OnceCell::get).map(Bytes::len).sum()
+    }
+}
+
+async fn work_on<T: Send + 'static>(
+    json: Bytes,
+    inline_limit: usize,
+    work: impl FnOnce(&[u8]) -> T + Send + 'static,
+) -> T {
+    if json.len() <= inline_limit {
+        return work(&json);
+    }
+    tokio::task::spawn_blocking(move || work(&json)).await.expect("hashing and compressing do not panic")
+}
+
+fn compress(json: &[u8], encoding: Encoding) -> Bytes {
+    let mut output = Vec::with_capacity(json.len() / 4);
+    let written = if encoding == Encoding::Gzip {
+        let mut encoder = GzEncoder::new(&mut output, Compression::new(5));
+        encoder.write_all(json).and_then(|()| encoder.try_finish())
+    } else {
+        // The default quality of 11 is hundreds of times slower, and a window wider than the
+        // body only costs time to set up.
+        let window_bits = (json.len().ilog2() + 1).clamp(10, 20);
+        brotli::CompressorWriter::new(&mut output, 4096, 4, window_bits).write_all(json)
+    };
+    written.expect("writing to memory does not fail");
+    Bytes::copy_from_slice(&output)
+}

@@ -1,0 +1,167 @@
+//! For each table and watched value, the position at which it last changed.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+use tokio_postgres::types::Oid;
+
+/// Values that share a slot invalidate each other, which costs a miss and nothing else.
+const VALUE_SLOTS: usize = 1 << 18;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LogState {
+    /// Every commit is in the log.
+    Live,
+    /// There is no `larder` schema, or this role may not use it.
+    Missing,
+    /// A transaction that may have written without leaving log rows is still open.
+    Waiting,
+}
+
+/// The hashes of the watched values that an entry depends on. `None` means every row.
+pub type Tags = Option<Box<[i64]>>;
+
+/// One log row: the table, and the watched value before and after, or `None` for every row.
+pub type Change = (Oid, Option<(i64, i64)>);
+
+#[derive(Default)]
+struct TableMarks {
+    any: AtomicI64,
+    all: AtomicI64,
+}
+
+/// A stretch of one database's history in which no log row was lost. Positions from two eras
+/// cannot be compared, so each has its own marks and its own cache keys.
+pub struct Era {
+    pub origin: String,
+    pub epoch: Option<String>,
+    pub log: LogState,
+    position: AtomicI64,
+    floor: AtomicI64,
+    tables: Mutex<HashMap<Oid, Arc<TableMarks>>>,
+    values: Box<[AtomicI64]>,
+}
+
+impl Era {
+    pub fn new(origin: String, epoch: Option<String>, log: LogState) -> Self {
+        let slots = if log == LogState::Live { VALUE_SLOTS } else { 1 };
+        Self {
+            origin,
+            epoch,
+            log,
+            position: AtomicI64::new(0),
+            floor: AtomicI64::new(0),
+            tables: Mutex::default(),
+            values: (0..slots).map(|_| AtomicI64::new(0)).collect(),
+        }
+    }
+
+    /// Every commit up to this position is in the marks, and visible to a query sent from now on.
+    pub fn position(&self) -> i64 {
+        self.position.load(SeqCst)
+    }
+
+    /// Takes in one poll. The log is complete only after `horizon`, which pruning moves.
+    pub fn apply(&self, position: i64, horizon: i64, changes: impl Iterator<Item = Change>) {
+        if self.position() < horizon {
+            self.floor.fetch_max(horizon, SeqCst);
+        }
+        let mut tables = self.tables.lock();
+        for (table, values) in changes {
+            let marks = tables.entry(table).or_default();
+            marks.any.store(position, SeqCst);
+            match values {
+                Some(values) => {
+                    <[i64; 2]>::from(values).iter().for_each(|&tag| self.slot(tag).store(position, SeqCst))
+                }
+                None => marks.all.store(position, SeqCst),
+            }
+        }
+        self.position.store(position, SeqCst);
+    }
+
+    /// Makes every entry stale.
+    pub fn distrust(&self) {
+        self.floor.fetch_max(self.position() + 1, SeqCst);
+    }
+
+    fn slot(&self, tag: i64) -> &AtomicI64 {
+        &self.values[tag as usize & (self.values.len() - 1)]
+    }
+}
+
+/// The marks that one route's entries are judged by.
+pub struct Dependencies {
+    pub era: Arc<Era>,
+    /// Each table, and whether only its watched values matter.
+    tables: Vec<(Arc<TableMarks>, bool)>,
+    floor: i64,
+}
+
+impl Dependencies {
+    /// Entries stamped before `floor` are stale whatever the marks say.
+    pub fn new(era: Arc<Era>, tables: impl Iterator<Item = (Oid, bool)>, floor: i64) -> Self {
+        let tables = {
+            let mut marks = era.tables.lock();
+            tables.map(|(table, by_value)| (marks.entry(table).or_default().clone(), by_value)).collect()
+        };
+        Self { era, tables, floor }
+    }
+
+    /// Whether no known commit after `stamp` touched what an entry with these tags read.
+    pub fn unchanged(&self, stamp: i64, tags: &Tags) -> bool {
+        let seen = |mark: &AtomicI64| stamp >= mark.load(SeqCst);
+        stamp >= self.floor
+            && seen(&self.era.floor)
+            && self.tables.iter().all(|(table, by_value)| {
+                seen(if *by_value && tags.is_some() { &table.all } else { &table.any })
+            })
+            && tags.iter().flatten().all(|&tag| seen(self.era.slot(tag)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn era() -> Arc<Era> {
+        Arc::new(Era::new(String::new(), None, LogState::Live))
+    }
+
+    #[test]
+    fn falling_behind_the_horizon_raises_the_floor() {
+        let era = era();
+        let dependencies = Dependencies::new(era.clone(), [].into_iter(), 0);
+        era.apply(10, 0, [].into_iter());
+        era.apply(20, 10, [].into_iter());
+        assert!(dependencies.unchanged(5, &None));
+        era.apply(40, 30, [].into_iter());
+        assert!(!dependencies.unchanged(29, &None) && dependencies.unchanged(30, &None));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn an_entry_is_stale_exactly_when_a_later_change_touches_it(
+            changes in prop::collection::vec((1..3u32, prop::option::weighted(0.9, (0..6i64, 0..6i64))), 0..8),
+            stamp in 0..9i64,
+            tag in prop::option::of(0..6i64),
+        ) {
+            let era = era();
+            let dependencies = Dependencies::new(era.clone(), [(1, true)].into_iter(), 0);
+            let mut touched = false;
+            for (position, (table, values)) in (1..).zip(changes) {
+                // Each table's trigger has a seed of its own.
+                let seed = (i64::from(table) - 1) * 100;
+                era.apply(position, 0, [(table, values.map(|(old, new)| (old + seed, new + seed)))].into_iter());
+                touched |= position > stamp && table == 1 && values.zip(tag).is_none_or(|((old, new), tag)| tag == old || tag == new);
+            }
+            prop_assert_eq!(dependencies.unchanged(stamp, &tag.map(|tag| [tag].into())), !touched);
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! The feed's connection, and what one poll asks on it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio_postgres::types::{Oid, ToSql, Type};
+use tokio_postgres::{Error, Row, Statement};
+
+use super::marks::Change;
+use super::{LogState, Versions};
+use crate::clock::Moment;
+use crate::postgres::{Connector, Failure, ORIGIN, Query, Session, pipelined};
+
+/// Settings such as the time zone can change with no commit, so the catalog is also read this often.
+const CATALOG_INTERVAL: Duration = Duration::from_secs(1);
+/// How soon a `larder` schema that is there but does not work is tried again.
+const LOG_RETRY: Duration = Duration::from_secs(1);
+
+/// A serializable poll could abort another application's transaction.
+const MODE: &str = "isolation level read committed, read only";
+const SETTINGS: [&str; 4] = [
+    "statement_timeout = '30s'",
+    "jit = off",
+    "enable_seqscan = off",
+    "plan_cache_mode = force_generic_plan",
+];
+
+fn has_log(role: &str) -> String {
+    format!(
+        "exists (select from pg_proc p join pg_namespace n on n.oid = p.pronamespace \
+         where p.proname = 'poll' and n.nspname = 'larder' and has_schema_privilege({role}, n.oid, 'usage'))"
+    )
+}
+
+/// Whether the log is installed, and `role` or else the session's role may use it.
+pub async fn is_installed(session: &Session, role: Option<&str>) -> Result<bool, Failure> {
+    let sql = format!("select {}", has_log("coalesce($1, current_user)"));
+    Ok(session.query_typed_one(&sql, &[(&role, Type::NAME)]).await?.get(0))
+}
+
+/// Where the last poll left off.
+#[derive(Clone, Default, PartialEq)]
+pub struct Cursor {
+    pub origin: String,
+    pub epoch: Option<String>,
+    pub snapshot: String,
+}
+
+pub struct Poll {
+    pub cursor: Cursor,
+    pub log: LogState,
+    /// Postgres's clock, in nanoseconds since 1970.
+    pub server_time: i64,
+    pub position: i64,
+    pub horizon: i64,
+    pub changes: Vec<Change>,
+    /// Absent when nothing can have changed them.
+    pub versions: Option<Versions>,
+}
+
+struct Prepared {
+    query: Query,
+    statement: Option<Statement>,
+}
+
+pub struct Poller {
+    session: Session,
+    /// Behind a pooler each statement needs a transaction to carry its settings.
+    begin: Option<String>,
+    with_log: Prepared,
+    without_log: Prepared,
+    catalog: Prepared,
+    has_log: bool,
+    log_retry_at: Moment,
+    catalog_due: Moment,
+}
+
+impl Poller {
+    pub async fn connect(connector: Arc<Connector>) -> Result<Self, Failure> {
+        let session = connector.session(None).await?;
+        let set = |scope: &str| SETTINGS.map(|setting| format!("set {scope} {setting}")).join("; ");
+        let begin = connector.is_pooled().then(|| format!("begin {MODE}; {}", set("local")));
+        if begin.is_none() {
+            let setup = format!("set session characteristics as transaction {MODE}; {}", set("session"));
+            session.batch_execute(&setup).await?;
+        }
+        let unprepared = |query: Query| Prepared { query, statement: None };
+        let select = format!("select {ORIGIN}, date_part('epoch', clock_timestamp())");
+        Ok(Self {
+            session,
+            begin,
+            with_log: unprepared(Query {
+                sql: format!("{select}, * from larder.poll($1, $2)"),
+                types: vec![Type::TEXT, Type::TEXT],
+            }),
+            without_log: unprepared(Query {
+                sql: format!(
+                    "{select}, pg_current_snapshot()::text as snapshot, {} as has_log",
+                    has_log("current_user")
+                ),
+                types: vec![],
+            }),
+            catalog: unprepared(Versions::query()),
+            has_log: false,
+            log_retry_at: Moment::EARLIEST,
+            catalog_due: Moment::EARLIEST,
+        })
+    }
+
+    /// Reads the log after `since`, then the versions of `objects` if anything was committed or
+    /// if `objects_are_new`.
+    pub async fn poll(
+        &mut self,
+        since: &Cursor,
+        objects: &[Oid],
+        objects_are_new: bool,
+    ) -> Result<Poll, Failure> {
+        let mut poll = self.read(since).await?;
+        if objects_are_new || poll.cursor != *since || Moment::now() >= self.catalog_due {
+            let rows = self.catalog.run(&self.session, &self.begin, &[&objects]).await?;
+            poll.versions = Some(Versions::from_rows(&rows));
+            self.catalog_due = Moment::now() + CATALOG_INTERVAL;
+        }
+        Ok(poll)
+    }
+
+    async fn read(&mut self, since: &Cursor) -> Result<Poll, Failure> {
+        loop {
+            if self.has_log {
+                match self.read_log(since).await {
+                    Err(Failure::Rejected(error)) if ["42", "3F"].contains(&&error.code().code()[..2]) => {
+                        (self.has_log, self.with_log.statement) = (false, None);
+                        self.log_retry_at = Moment::now() + LOG_RETRY;
+                    }
+                    outcome => return outcome,
+                }
+            }
+            let row = self.without_log.run(&self.session, &self.begin, &[]).await?.remove(0);
+            self.has_log = row.get("has_log") && Moment::now() >= self.log_retry_at;
+            if !self.has_log {
+                return Ok(Poll::without_changes(&row, LogState::Missing));
+            }
+        }
+    }
+
+    async fn read_log(&mut self, since: &Cursor) -> Result<Poll, Failure> {
+        // A new epoch takes two renewals.
+        for _ in 0..3 {
+            let row = self
+                .with_log
+                .run(&self.session, &self.begin, &[&since.epoch, &since.snapshot])
+                .await?
+                .remove(0);
+            match row.try_get("status")? {
+                "live" => return Ok(Poll::with_changes(&row)?),
+                "waiting" => return Ok(Poll::without_changes(&row, LogState::Waiting)),
+                _ => super::upkeep::call(&self.session, "larder.renew()").await?,
+            };
+        }
+        Err(Failure::Internal("the change log cannot be renewed".into()))
+    }
+}
+
+impl Prepared {
+    async fn run(
+        &mut self,
+        session: &Session,
+        begin: &Option<String>,
+        values: &[&(dyn ToSql + Sync)],
+    ) -> Result<Vec<Row>, Error> {
+        if let Some(begin) = begin {
+            return pipelined(session, begin, self.query.rows(session, None, values), "rollback").await;
+        }
+        if self.statement.is_none() {
+            self.statement = Some(session.prepare_typed(&self.query.sql, &self.query.types).await?);
+        }
+        self.query.rows(session, self.statement.as_ref(), values).await
+    }
+}
+
+impl Poll {
+    fn without_changes(row: &Row, log: LogState) -> Self {
+        Self {
+            cursor: Cursor { origin: row.get(0), epoch: None, snapshot: row.get("snapshot") },
+            log,
+            server_time: (row.get::<_, f64>(1) * 1e9) as i64,
+            position: 0,
+            horizon: 0,
+            changes: Vec::new(),
+            versions: None,
+        }
+    }
+
+    fn with_changes(row: &Row) -> Result<Self, Error> {
+        let mut poll = Self::without_changes(row, LogState::Live);
+        poll.cursor.epoch = row.try_get("epoch")?;
+        poll.position = row.try_get("position")?;
+        poll.horizon = row.try_get::<_, Option<i64>>("horizon")?.unwrap_or_default();
+        if let Some(tables) = row.try_get::<_, Option<Vec<Oid>>>("relids")? {
+            let old: Vec<Option<i64>> = row.try_get("old_tags")?;
+            let new: Vec<Option<i64>> = row.try_get("new_tags")?;
+            let values = old.into_iter().zip(new).map(|(old, new)| old.zip(new));
+            poll.changes = tables.into_iter().zip(values).collect();
+        }
+        Ok(poll)
+    }
+}

@@ -1,0 +1,48 @@
+//! Renews the triggers' lease and prunes the log.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use tokio_postgres::{Client, Error};
+use tracing::warn;
+
+use super::{Feed, LogState};
+use crate::metrics::Metrics;
+use crate::postgres::{Connector, Failure};
+
+const INTERVAL: Duration = Duration::from_secs(30);
+/// Soon enough that instances which never live long still prune, and late enough not to slow a start.
+const FIRST_DELAY: Duration = Duration::from_secs(2);
+const DEADLINE: Duration = Duration::from_secs(120);
+
+/// Runs for ever. Each round has a connection of its own, so a long prune delays no poll.
+pub async fn keep_up(connector: Arc<Connector>, feed: Arc<Feed>, metrics: Arc<Metrics>) {
+    sleep(FIRST_DELAY).await;
+    loop {
+        if feed.era().is_some_and(|era| era.log != LogState::Missing) {
+            match timeout(DEADLINE, round(&connector)).await.unwrap_or(Err(Failure::Timeout)) {
+                Ok(bytes) => metrics.log_bytes.set(bytes),
+                Err(error) => warn!(%error, "cannot renew and prune the change log"),
+            }
+        }
+        sleep(INTERVAL).await;
+    }
+}
+
+async fn round(connector: &Connector) -> Result<i64, Failure> {
+    let session = connector.session(None).await?;
+    call(&session, "larder.renew()").await?;
+    call(&session, "larder.prune()").await?;
+    Ok(session.query_typed_one("select pg_total_relation_size('larder.log')", &[]).await?.get(0))
+}
+
+/// Calls one of the log's functions in a transaction of its own, whatever the session's defaults.
+pub(super) async fn call(client: &Client, function: &str) -> Result<(), Error> {
+    let begin = format!(
+        "begin isolation level read committed, read write; set local statement_timeout = {}; select {function}",
+        DEADLINE.as_millis()
+    );
+    let (called, ended) = tokio::join!(biased; client.batch_execute(&begin), client.batch_execute("commit"));
+    called.and(ended)
+}

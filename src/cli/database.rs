@@ -1,0 +1,169 @@
+//! `larder check`, `install` and `uninstall`.
+
+use std::collections::BTreeSet;
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+
+use crate::changes::install::{self, Trigger};
+use crate::changes::{LogState, is_installed};
+use crate::endpoint::{Definition, Verdict};
+use crate::inspect::{Finding, Subject, TableUse, inspect};
+use crate::postgres::Connector;
+use crate::routes::{Diagnostics, read_folder, verify};
+use crate::settings::given;
+
+const UNREACHABLE: &str = "cannot use the database of DATABASE_URL";
+
+#[derive(Args)]
+pub struct Connection {
+    /// The Postgres primary, as psql takes it
+    #[arg(long, env = "DATABASE_URL", value_name = "DATABASE_URL", hide_env_values = true)]
+    pub database_url: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// The folder of route files
+    #[arg(long, env = "LARDER_ROUTES", value_name = "DIR")]
+    pub routes: PathBuf,
+
+    /// The role that `serve` connects as, if it is another one. Routes are read as that role
+    #[arg(long)]
+    pub role: Option<String>,
+
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(Args)]
+pub struct CheckOptions {
+    #[command(flatten)]
+    target: Target,
+
+    /// Also fail if a route that asks to be cached is not
+    #[arg(long)]
+    strict: bool,
+}
+
+#[derive(Args)]
+pub struct InstallOptions {
+    #[command(flatten)]
+    target: Target,
+
+    /// Print the SQL for a migration tool, and change nothing
+    #[arg(long)]
+    print: bool,
+}
+
+type Checked = Vec<(Definition, Finding)>;
+
+impl Connection {
+    fn connector(&self) -> Result<Connector> {
+        Connector::new("DATABASE_URL", given(&self.database_url))
+    }
+}
+
+impl Target {
+    /// The routes that are sound, and what is wrong with the others.
+    async fn inspect(&self) -> Result<(Checked, Diagnostics)> {
+        let (files, mut diagnostics) = read_folder(&self.routes);
+        let definitions: Vec<Definition> = files.iter().map(|file| file.definition()).collect();
+        let subjects: Vec<&Subject> = definitions.iter().map(|definition| &definition.subject).collect();
+        let findings = async {
+            inspect(&self.connection.connector()?, self.role.as_deref(), &subjects).await.context(UNREACHABLE)
+        };
+        let findings = match findings.await {
+            Err(error) if !diagnostics.is_empty() => bail!("{error:#}\n\n{diagnostics}"),
+            findings => findings?,
+        };
+        let mut checked = Vec::new();
+        for ((file, definition), finding) in files.iter().zip(definitions).zip(findings) {
+            let errors = diagnostics.count();
+            verify(file, finding.as_ref(), &mut diagnostics);
+            checked.extend(
+                finding.ok().filter(|_| diagnostics.count() == errors).map(|finding| (definition, finding)),
+            );
+        }
+        Ok((checked, diagnostics))
+    }
+
+    /// The triggers that the routes need.
+    async fn triggers(&self) -> Result<BTreeSet<Trigger>> {
+        let (checked, diagnostics) = self.inspect().await?;
+        ensure!(diagnostics.is_empty(), diagnostics);
+        let could_be_cached = |(definition, finding): &&(Definition, Finding)| {
+            !matches!(
+                Verdict::new(definition, finding, LogState::Live),
+                Verdict::Off | Verdict::Unwatchable(_)
+            )
+        };
+        Ok(checked
+            .iter()
+            .filter(could_be_cached)
+            .flat_map(|(_, finding)| &finding.tables)
+            .flat_map(TableUse::triggers)
+            .collect())
+    }
+
+    pub async fn install(&self) -> Result<()> {
+        let triggers = self.triggers().await?;
+        let session = self.connection.connector()?.session(None).await.context(UNREACHABLE)?;
+        install::install(&session, &triggers, self.role.as_deref()).await
+    }
+
+    /// Prints how each route is cached, and returns how many ask to be and are not.
+    async fn report(&self) -> Result<usize> {
+        let (checked, diagnostics) = self.inspect().await?;
+        let session = self.connection.connector()?.session(None).await.context(UNREACHABLE)?;
+        let log = if is_installed(&session, self.role.as_deref()).await? {
+            LogState::Live
+        } else {
+            LogState::Missing
+        };
+        let mut uncached = 0;
+        for (definition, finding) in &checked {
+            let verdict = Verdict::new(definition, finding, log);
+            uncached += usize::from(matches!(verdict, Verdict::Unlogged(_) | Verdict::Unwatchable(_)));
+            let reason = match (&verdict, definition.is_read(), definition.policy.cache) {
+                (Verdict::Off, false, _) => ": it is not a GET",
+                (Verdict::Off, _, None) if !definition.policy.is_public => {
+                    ": it needs a token, and has no `@cache on`"
+                }
+                (Verdict::Off, _, Some(false)) => ": it has `@cache off`",
+                (Verdict::Off, ..) => ": it is not a query with columns",
+                _ => "",
+            };
+            writeln!(stdout(), "{} {}\n    {verdict}{reason}", definition.method, definition.pattern)?;
+            finding.notes.iter().try_for_each(|note| writeln!(stdout(), "    note: {note}"))?;
+        }
+        ensure!(diagnostics.is_empty(), diagnostics);
+        Ok(uncached)
+    }
+}
+
+pub async fn check(CheckOptions { target, strict }: CheckOptions) -> Result<()> {
+    let uncached = target.report().await?;
+    ensure!(!strict || uncached == 0, "routes that ask to be cached and are not: {uncached}");
+    Ok(())
+}
+
+pub async fn install(InstallOptions { target, print }: InstallOptions) -> Result<()> {
+    if print {
+        return Ok(write!(
+            stdout(),
+            "{}",
+            install::script(&target.triggers().await?, target.role.as_deref())
+        )?);
+    }
+    target.install().await?;
+    target.report().await.map(drop)
+}
+
+pub async fn uninstall(connection: Connection) -> Result<()> {
+    let session = connection.connector()?.session(None).await.context(UNREACHABLE)?;
+    install::uninstall(&session).await?;
+    Ok(writeln!(stdout(), "The triggers and the larder schema are gone.")?)
+}

@@ -1,0 +1,128 @@
+//! Declares an endpoint for a hand-written handler.
+
+use std::time::Duration;
+
+use actix_web::http::{Method, StatusCode};
+use anyhow::{Context, anyhow};
+
+use super::{Definition, Endpoint, Policy};
+use crate::inspect::{Subject, Watch};
+use crate::{Error, Larder};
+
+/// Says what an [`Endpoint`] reads and who may see it. It is private until declared [`public`](Self::public).
+///
+/// ```no_run
+/// # async fn declare(larder: larder::Larder) -> Result<(), larder::Error> {
+/// let menu = larder
+///     .endpoint("/kitchens/{id}/menu")
+///     .public()
+///     .max_age(30)
+///     .watch("menu_items.kitchen_id", "id")
+///     .reads("allergens")
+///     .build()
+///     .await?;
+/// # Ok(()) }
+/// ```
+#[must_use]
+pub struct EndpointBuilder {
+    larder: Larder,
+    name: String,
+    policy: Policy,
+    tables: Vec<String>,
+    watches: Vec<(String, String)>,
+}
+
+impl EndpointBuilder {
+    pub(crate) fn new(larder: Larder, name: &str) -> Self {
+        let policy = Policy { cache: Some(true), one: Some(StatusCode::NOT_FOUND), ..Policy::default() };
+        Self { larder, name: name.to_owned(), policy, tables: Vec::new(), watches: Vec::new() }
+    }
+
+    /// Everyone gets the same answer for the same [`Key`](crate::Key), and shared caches may store it.
+    pub fn public(mut self) -> Self {
+        self.policy.is_public = true;
+        self
+    }
+
+    /// Browsers, and CDNs if it is public, may reuse an answer for this many seconds.
+    pub fn max_age(mut self, seconds: u32) -> Self {
+        self.policy.max_age = Some(seconds);
+        self
+    }
+
+    /// The value depends on this table or view. Any write to it makes the value stale.
+    pub fn reads(mut self, table: &str) -> Self {
+        self.tables.push(table.to_owned());
+        self
+    }
+
+    /// The value depends on the rows whose `table.column` equals the key's part named `part`.
+    pub fn watch(mut self, column: &str, part: &str) -> Self {
+        self.watches.push((column.to_owned(), part.to_owned()));
+        self
+    }
+
+    /// How far behind Postgres an answer may be, instead of 100 ms. With no tables declared, or
+    /// with some that cannot be watched, values are then cached for this long.
+    pub fn fresh_within(mut self, bound: Duration) -> Self {
+        self.policy.fresh_within = Some(bound);
+        self
+    }
+
+    /// How long the last copy may be served while Postgres is unreachable. The default is
+    /// [`max_age`](Self::max_age) for a public endpoint, and otherwise zero.
+    pub fn stale_if_error(mut self, window: Duration) -> Self {
+        self.policy.stale_if_error = Some(window);
+        self
+    }
+
+    /// Checks the declaration against the database.
+    ///
+    /// It fails if a table or column does not exist, if nothing says when a value becomes stale,
+    /// or if another endpoint has the same name.
+    pub async fn build(self) -> Result<Endpoint, Error> {
+        let Self { larder, name, policy, mut tables, watches } = self;
+        let mut subject = Subject::default();
+        let whole = tables.clone();
+        let mut parameters = Vec::new();
+        for (column, part) in watches {
+            let (table, column) =
+                column.rsplit_once('.').with_context(|| format!("{name}: `{column}` is not table.column"))?;
+            if whole.iter().any(|read| read == table) {
+                continue;
+            }
+            tables.push(table.to_owned());
+            subject.watches.push(Watch {
+                table: table.to_owned(),
+                column: column.to_owned(),
+                parameter: parameters.len(),
+            });
+            parameters.push(part);
+        }
+        tables.sort();
+        tables.dedup();
+        if tables.is_empty() && policy.fresh_within.is_none() {
+            return Err(
+                anyhow!("{name}: say what it depends on, with `reads`, `watch` or `fresh_within`").into()
+            );
+        }
+        if larder.0.planner.endpoints().iter().any(|other| other.0.definition.pattern == name) {
+            return Err(
+                anyhow!("{name}: another endpoint has this name, and they would share entries").into()
+            );
+        }
+        subject.reads = Some(tables);
+        let endpoint = larder.declare(Definition {
+            method: Method::GET,
+            pattern: name.clone(),
+            policy,
+            subject,
+            parameters,
+        });
+        let flaws = larder.0.planner.adopt(std::slice::from_ref(&endpoint)).await.context(name.clone())?;
+        match flaws.into_iter().flatten().next() {
+            Some(flaw) => Err(anyhow!("{name}: {flaw}").into()),
+            None => Ok(endpoint),
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Answers a hand-written handler's request with its own loader.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::panic::AssertUnwindSafe;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use actix_web::http::Method;
+use actix_web::{HttpRequest, HttpResponse};
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use prometheus::IntCounter;
+use serde::Serialize;
+use tokio_postgres::Client;
+
+use super::statement::LARGEST_RESPONSE;
+use super::{Endpoint, Input, Plan, RunStatement};
+use crate::cache::{Loaded, Source};
+use crate::clock::Moment;
+use crate::http::Problem;
+use crate::postgres::{Access, Connection, Failure, Text};
+
+/// Any error that a loader returns. Those of `tokio_postgres` get their usual status; others are a 500.
+pub type LoadError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Everything that a value depends on, apart from the database. Requests with equal keys share a value.
+///
+/// ```
+/// let menu = larder::Key::new().with("id", 7).with("language", "fr");
+/// let my_orders = larder::Key::new().caller(1);
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Key {
+    parts: Vec<(Cow<'static, str>, String)>,
+    caller: Option<String>,
+}
+
+impl Key {
+    /// A key with no parts.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a part. One that is [watched](crate::EndpointBuilder::watch) must print as Postgres reads it.
+    pub fn with(mut self, name: impl Into<Cow<'static, str>>, value: impl Display) -> Self {
+        self.parts.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Who is asking. A private endpoint caches a value only if its key has this, and then for that
+    /// caller alone. A public endpoint refuses such a key.
+    pub fn caller(mut self, id: impl Display) -> Self {
+        self.caller = Some(id.to_string());
+        self
+    }
+
+    /// The watched parts in the statement's order, then the others with their names.
+    fn values(&self, watched: &[String]) -> Result<Vec<Text>, String> {
+        let mut values = Vec::with_capacity(self.parts.len() * 2);
+        for name in watched {
+            let mut found = self.parts.iter().filter(|(part, _)| part == name);
+            let (Some((_, value)), None) = (found.next(), found.next()) else {
+                return Err(format!("the key needs exactly one part named `{name}`"));
+            };
+            values.push(Text(Some(value.clone())));
+        }
+        for (name, value) in self.parts.iter().filter(|(part, _)| !watched.iter().any(|name| name == part)) {
+            values.extend([Text(Some(name.to_string())), Text(Some(value.clone()))]);
+        }
+        Ok(values)
+    }
+}
+
+impl Endpoint {
+    /// Answers a GET or HEAD request from the cache, or with what `load` returns, as JSON.
+    /// `None` is a 404.
+    ///
+    /// `load` runs in a read-only transaction on the primary, under the query timeout. It may also
+    /// run in the background, to refresh or audit an entry. It must depend only on `key` and on the
+    /// tables that the endpoint declares.
+    ///
+    /// ```no_run
+    /// use actix_web::{HttpRequest, HttpResponse, web};
+    /// use larder::{Endpoint, Key};
+    ///
+    /// async fn name(request: HttpRequest, id: web::Path<i64>, names: web::Data<Endpoint>) -> HttpResponse {
+    ///     let id = id.into_inner();
+    ///     names
+    ///         .respond(&request, Key::new().with("id", id), async move |db| {
+    ///             let row = db.query_opt("select name from kitchens where id = $1", &[&id]).await?;
+    ///             Ok(row.map(|row| row.get::<_, String>(0)))
+    ///         })
+    ///         .await
+    /// }
+    /// ```
+    pub async fn respond<T, F>(&self, request: &HttpRequest, key: Key, load: F) -> HttpResponse
+    where
+        T: Serialize,
+        F: AsyncFn(&Client) -> Result<Option<T>, LoadError> + 'static,
+    {
+        let (request, arrived, definition) = (request.head(), Moment::now(), &self.0.definition);
+        let values = if request.method != Method::GET && request.method != Method::HEAD {
+            Err("only GET and HEAD can be answered from the cache".to_owned())
+        } else if definition.policy.is_public && key.caller.is_some() {
+            Err("a public endpoint was given a key with a caller".to_owned())
+        } else {
+            key.values(&definition.parameters)
+        };
+        let values = match values {
+            Ok(values) => values,
+            Err(misuse) => {
+                return self.refuse(
+                    request,
+                    arrived,
+                    Problem::from_failure(&Failure::Internal(misuse.into()), &[]),
+                );
+            }
+        };
+        let plan = self.0.plan.load_full().expect("an endpoint is built with a plan");
+        let input = Input { request, arrived, plan: &plan, caller: key.caller.as_deref(), values: &values };
+
+        let mut load = Some(load);
+        let mut source = || -> Rc<dyn Source> {
+            let stamp = self.run_statement(&plan, &values[..definition.parameters.len()]);
+            Rc::new(Loader { stamp, load: load.take().expect("a hit ends the request") })
+        };
+        match self.answer_at_once(&input, &mut source) {
+            Some(response) => response,
+            None => Box::pin(self.answer(&input, source())).await,
+        }
+    }
+
+    pub(crate) fn run_statement(&self, plan: &Arc<Plan>, values: &[Text]) -> RunStatement {
+        RunStatement { plan: plan.clone(), values: values.to_vec(), queries: self.0.meter.queries.clone() }
+    }
+}
+
+struct Loader<F> {
+    /// Gives the origin and the tags.
+    stamp: RunStatement,
+    load: F,
+}
+
+impl<T: Serialize, F: AsyncFn(&Client) -> Result<Option<T>, LoadError>> Source for Loader<F> {
+    fn load<'a>(&'a self, connection: &'a Connection) -> LocalBoxFuture<'a, Result<Loaded, Failure>> {
+        let work = async move {
+            let RunStatement { plan, values, .. } = &self.stamp;
+            let mut loaded =
+                plan.statement.run_between(connection, &connection.begin(Access::Read), values, "").await?;
+            let value = AssertUnwindSafe((self.load)(connection)).catch_unwind().await;
+            let value = value.unwrap_or_else(|_| Err("the loader panicked".into())).map_err(|error| {
+                error.downcast::<tokio_postgres::Error>().map_or_else(internal, |error| Failure::from(*error))
+            })?;
+            if let Some(value) = value {
+                let json = serde_json::to_vec(&value).map_err(internal)?;
+                if json.len() > LARGEST_RESPONSE {
+                    return Err(Failure::TooLarge);
+                }
+                loaded.json = Some(json.into_boxed_slice().into());
+            }
+            Ok(loaded)
+        };
+        Box::pin(async move {
+            let loaded = work.await;
+            connection.batch_execute("rollback").await?;
+            loaded
+        })
+    }
+
+    fn queries(&self) -> &IntCounter {
+        &self.stamp.queries
+    }
+}
+
+fn internal(error: impl Display) -> Failure {
+    Failure::Internal(error.to_string().into())
+}

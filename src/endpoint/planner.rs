@@ -1,0 +1,149 @@
+//! Keeps each endpoint's plan in step with the schema.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::{Endpoint, Plan, Shared, Verdict};
+use crate::cache::Cache;
+use crate::clock::Moment;
+use crate::inspect::{Flaw, Subject, inspect};
+use crate::metrics::Metrics;
+use crate::postgres::Failure;
+
+/// A first poll may have minutes of log to read.
+const POLL_PATIENCE: Duration = Duration::from_secs(10);
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LAST_RETRY: Duration = Duration::from_secs(2);
+
+pub struct Planner {
+    cache: Arc<Cache>,
+    metrics: Arc<Metrics>,
+    endpoints: Mutex<Vec<Weak<Shared>>>,
+}
+
+impl Planner {
+    pub fn new(cache: Arc<Cache>, metrics: Arc<Metrics>) -> Self {
+        Self { cache, metrics, endpoints: Mutex::default() }
+    }
+
+    /// Gives new endpoints their first plans, and keeps them planned for as long as they live.
+    /// Returns the flaw of each that has one.
+    pub async fn adopt(&self, endpoints: &[Endpoint]) -> Result<Vec<Option<Flaw>>, Failure> {
+        {
+            let mut known = self.endpoints.lock();
+            known.retain(|endpoint| endpoint.strong_count() > 0);
+            known.extend(endpoints.iter().map(|endpoint| Arc::downgrade(&endpoint.0)));
+        }
+        self.plan(endpoints).await
+    }
+
+    /// The endpoints that have a plan.
+    pub fn endpoints(&self) -> Vec<Endpoint> {
+        let known = self.endpoints.lock();
+        known
+            .iter()
+            .filter_map(Weak::upgrade)
+            .filter(|shared| shared.plan.load().is_some())
+            .map(Endpoint)
+            .collect()
+    }
+
+    /// Runs for ever. Until an endpoint has its new plan, it runs its old statement uncached.
+    pub async fn follow_schema(self: Arc<Self>) {
+        let mut pause = FIRST_RETRY;
+        loop {
+            let mut outdated = self.endpoints();
+            outdated.retain(|endpoint| {
+                endpoint.0.plan.load().as_ref().is_some_and(|plan| plan.schema.is_broken())
+            });
+            if outdated.is_empty() {
+                pause = FIRST_RETRY;
+                let _ = timeout(LAST_RETRY, self.cache.feed.schema_changed()).await;
+                continue;
+            }
+            // Told once, when the trouble has outlasted a short migration.
+            let is_worth_telling = pause == FIRST_RETRY * 8;
+            match self.plan(&outdated).await {
+                Ok(flaws) if is_worth_telling => {
+                    for (endpoint, flaw) in outdated.iter().zip(flaws) {
+                        let (route, error) =
+                            (&endpoint.0.definition.pattern, flaw.map(|flaw| flaw.to_string()));
+                        if error.is_some() {
+                            warn!(
+                                route,
+                                error, "the route does not fit the schema any more; run `larder check`"
+                            );
+                        }
+                    }
+                }
+                Err(error) if is_worth_telling => {
+                    warn!(%error, "cannot read the routes again after a change")
+                }
+                _ => {}
+            }
+            drop(outdated);
+            sleep(pause).await;
+            pause = (pause * 2).min(LAST_RETRY);
+        }
+    }
+
+    async fn plan(&self, endpoints: &[Endpoint]) -> Result<Vec<Option<Flaw>>, Failure> {
+        let Cache { database, feed, .. } = &*self.cache;
+        let subjects: Vec<&Subject> =
+            endpoints.iter().map(|endpoint| &endpoint.0.definition.subject).collect();
+        let findings = inspect(&database.connector, None, &subjects).await?;
+        feed.catch_up_within(Moment::now(), POLL_PATIENCE).await;
+        let era = feed.era().ok_or(Failure::Unavailable("the change feed has not connected".into()))?;
+
+        let mut plans = Vec::new();
+        let mut flaws = Vec::new();
+        for (Endpoint(shared), finding) in endpoints.iter().zip(findings) {
+            // DDL that is undone brings back old keys, and entries loaded in between must stay unused.
+            let is_after_ddl =
+                shared.plan.load().as_ref().is_some_and(|old| Arc::ptr_eq(&old.schema.era, &era));
+            let floor = if is_after_ddl { era.position() } else { 0 };
+            let planned = finding.map(|finding| {
+                let schema = feed.watch(&era, finding.versions.clone());
+                plans.push((shared, Plan::new(&shared.definition, finding, schema, floor)));
+            });
+            flaws.push(planned.err());
+        }
+        feed.catch_up_within(Moment::now(), POLL_PATIENCE).await;
+
+        if !plans.is_empty() {
+            database.forget_statements();
+        }
+        for (shared, plan) in plans {
+            let plan = Arc::new(plan);
+            shared.was_cached.fetch_or(plan.scope.is_some(), SeqCst);
+            let old = shared.plan.swap(Some(plan.clone()));
+            let (route, verdict) = (&shared.definition.pattern, plan.verdict.to_string());
+            match (old.as_ref().map(|old| &old.verdict), &plan.verdict) {
+                (Some(old), new) if old == new => {}
+                (_, Verdict::Unlogged(_) | Verdict::Unwatchable(_)) => {
+                    warn!(route, verdict, "served from Postgres")
+                }
+                (Some(_), _) => info!(route, verdict, "the route was read again"),
+                (None, _) => {}
+            }
+        }
+        Ok(flaws)
+    }
+
+    pub fn update_gauges(&self) {
+        let is_unlogged = |endpoint: &&Endpoint| {
+            endpoint.0.plan.load().as_ref().is_some_and(|plan| match plan.verdict {
+                Verdict::Unlogged(_) => true,
+                Verdict::Cached { .. } => plan.schema.is_broken(),
+                Verdict::Unwatchable(_) => endpoint.0.was_cached.load(SeqCst),
+                Verdict::Off => false,
+            })
+        };
+        self.metrics.routes_missing_triggers.set(self.endpoints().iter().filter(is_unlogged).count() as i64);
+    }
+}

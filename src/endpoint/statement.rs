@@ -1,0 +1,297 @@
+//! Wraps a statement so that Postgres returns the finished JSON, and runs it in one round trip.
+
+use std::error::Error as StdError;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use prometheus::IntCounter;
+use tokio_postgres::Row;
+use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
+
+use super::{Definition, Plan};
+use crate::cache::{Loaded, Source};
+use crate::inspect::Finding;
+use crate::postgres::lexer::{self, Token, quote_name};
+use crate::postgres::{Access, Connection, Failure, ORIGIN, Query, Text, pipelined};
+
+pub const LARGEST_RESPONSE: usize = 16 << 20;
+
+// Plain SQL has no RAISE. Casting one of these to a number fails the statement, which undoes a write.
+const TOO_LARGE: &str = "larder: too large ";
+const SEVERAL_ROWS: &str = "larder: several rows ";
+const NO_ROW: &str = "larder: no row ";
+
+/// The words that begin a statement which can stand in a WITH list.
+const QUERIES: &[&str] = &["select", "insert", "update", "delete", "merge", "values", "table", "("];
+
+enum Form {
+    /// One row: the JSON, and for a cached endpoint the origin and the tags.
+    Wrapped,
+    /// It returns no columns.
+    Silent,
+    /// CALL, SHOW and their kind cannot be wrapped. A second statement turns their rows into JSON.
+    Utility { one: bool },
+}
+
+pub struct Statement {
+    query: Query,
+    form: Form,
+    access: Access,
+    self_contained: bool,
+    reusable: bool,
+}
+
+impl Statement {
+    /// `tags` is present for a cached endpoint.
+    pub fn new(definition: &Definition, finding: &Finding, tags: Option<&Vec<&str>>) -> Self {
+        let one = definition.policy.one.is_some();
+        let access = if definition.is_read() { Access::Read } else { Access::Write };
+        let extras = tags.map_or(String::new(), |tags| {
+            format!(
+                ", {ORIGIN}, {}",
+                tags.iter().fold("'{}'::bigint[]".to_owned(), |all, tag| format!("{all} || {tag}"))
+            )
+        });
+        let (sql, form) = match &definition.subject.sql {
+            None => (format!("select null::text{extras}"), Form::Wrapped),
+            Some(sql) if finding.columns.is_empty() => (sql.clone(), Form::Silent),
+            Some(sql) => match split_with(sql) {
+                Some((with, main)) => (wrap(with, main, one, access, &extras), Form::Wrapped),
+                None => (sql.clone(), Form::Utility { one }),
+            },
+        };
+        Self {
+            query: Query { sql, types: finding.parameters.clone() },
+            form,
+            access,
+            self_contained: finding.self_contained,
+            reusable: !finding.freezes_the_clock,
+        }
+    }
+
+    /// Only a wrapped statement can also return its origin and tags.
+    pub fn can_be_cached(definition: &Definition, finding: &Finding) -> bool {
+        definition
+            .subject
+            .sql
+            .as_ref()
+            .is_none_or(|sql| !finding.columns.is_empty() && split_with(sql).is_some())
+    }
+
+    pub fn sql(&self) -> &str {
+        &self.query.sql
+    }
+
+    pub fn has_answer(&self) -> bool {
+        !matches!(self.form, Form::Silent)
+    }
+
+    pub async fn run(&self, connection: &Connection, values: &[Text]) -> Result<Loaded, Failure> {
+        let (before, after) = match (self.access, connection.is_pooled(), self.self_contained) {
+            (_, false, true) => (String::new(), String::new()),
+            // The rollback also undoes any setting that a function changed.
+            (Access::Read, ..) => (connection.begin(Access::Read), "rollback".to_owned()),
+            (Access::Write, false, false) => (String::new(), connection.reset()),
+            (Access::Write, true, true) => (connection.begin(Access::Write), "commit".to_owned()),
+            (Access::Write, true, false) => {
+                (connection.begin(Access::Write), format!("commit; {}", connection.reset()))
+            }
+        };
+        self.run_between(connection, &before, values, &after).await
+    }
+
+    /// Runs it with `before` and `after` in the same round trip.
+    pub async fn run_between(
+        &self,
+        connection: &Connection,
+        before: &str,
+        values: &[Text],
+        after: &str,
+    ) -> Result<Loaded, Failure> {
+        let prepared = if self.reusable { connection.prepare(&self.query).await? } else { None };
+        let values: Vec<&(dyn ToSql + Sync)> = values.iter().map(|value| value as _).collect();
+        let rows = match pipelined(
+            connection,
+            before,
+            self.query.rows(connection, prepared.as_ref(), &values),
+            after,
+        )
+        .await
+        {
+            Ok(rows) => rows,
+            Err(error) => {
+                let is = |marker: &str| {
+                    error
+                        .as_db_error()
+                        .is_some_and(|error| error.where_().is_none() && error.message().contains(marker))
+                };
+                return match () {
+                    () if is(NO_ROW) => Ok(Loaded { json: None, tags: None, origin: None }),
+                    () if is(SEVERAL_ROWS) => Err(Failure::SeveralRows),
+                    () if is(TOO_LARGE) => Err(Failure::TooLarge),
+                    () => Err(error.into()),
+                };
+            }
+        };
+        let mut loaded = Loaded { json: None, tags: None, origin: None };
+        match (&self.form, rows.first()) {
+            (Form::Wrapped, Some(row)) => {
+                loaded.json =
+                    row.try_get::<_, Option<Raw<'_>>>(0)?.map(|json| Bytes::copy_from_slice(json.0));
+                if row.len() > 1 {
+                    loaded.origin = row.try_get(1)?;
+                    loaded.tags = row.try_get::<_, Vec<Option<i64>>>(2)?.into_iter().collect();
+                }
+            }
+            (Form::Utility { one }, _) => {
+                loaded.json = Box::pin(rows_to_json(connection, &rows, *one)).await?
+            }
+            _ => {}
+        }
+        Ok(loaded)
+    }
+}
+
+/// The statement's own WITH list, ready to take one more item, and its main part. An item that
+/// writes must stay at the top level, so the list is extended instead of nested.
+fn split_with(sql: &str) -> Option<(String, &str)> {
+    let tokens: Vec<Token<'_>> = lexer::code(sql).collect();
+    if !tokens.first()?.is(&["with"]) {
+        return tokens[0].is(QUERIES).then(|| ("with".to_owned(), sql));
+    }
+    // After these comes a name, which may be spelt like a statement's first word.
+    const BEFORE_A_NAME: &[&str] = &["with", "recursive", ",", "by", "set", "using", "cycle"];
+    let mut depth = 0;
+    for (previous, token) in tokens.iter().zip(&tokens[1..]) {
+        let begins_main = if token.is(&["("]) {
+            previous.is(&[")"])
+        } else {
+            token.is(QUERIES) && !previous.is(BEFORE_A_NAME)
+        };
+        if depth == 0 && begins_main {
+            return Some((format!("{},", &sql[..previous.end()]), &sql[token.start..]));
+        }
+        depth += i32::from(token.is(&["("])) - i32::from(token.is(&[")"]));
+    }
+    None
+}
+
+fn wrap(with: String, main: &str, one: bool, access: Access, extras: &str) -> String {
+    let fail = |marker: &str| format!("('{marker}' || n)::integer::text");
+    let (rows, cases) = if one {
+        let none = if access == Access::Write { fail(NO_ROW) } else { "null".to_owned() };
+        (
+            "(select * from larder_rows limit 2)",
+            format!("when n = 1 then j when n = 0 then {none} else {}", fail(SEVERAL_ROWS)),
+        )
+    } else {
+        ("larder_rows", "else pg_catalog.concat('[', j, ']')".to_owned())
+    };
+    format!(
+        "{with} larder_rows as (\n{main}\n)\n\
+         select case when pg_catalog.octet_length(j) > {LARGEST_RESPONSE} then {} {cases} end{extras}\n\
+         from (select pg_catalog.count(*), pg_catalog.string_agg(pg_catalog.row_to_json(larder_row.*)::text, ',') \
+         from {rows} as larder_row) as larder_json (n, j)",
+        fail(TOO_LARGE)
+    )
+}
+
+/// Sends each row back as parameters, because only Postgres knows every type's JSON.
+async fn rows_to_json(connection: &Connection, rows: &[Row], one: bool) -> Result<Option<Bytes>, Failure> {
+    let mut objects = Vec::new();
+    for row in rows {
+        let fields: Vec<String> = (1..)
+            .zip(row.columns())
+            .map(|(number, column)| format!("${number} as {}", quote_name(column.name())))
+            .collect();
+        let cells =
+            (0..row.len()).map(|index| row.try_get(index)).collect::<Result<Vec<Option<Raw<'_>>>, _>>()?;
+        let values: Vec<_> = cells
+            .iter()
+            .zip(row.columns())
+            .map(|(cell, column)| (cell as _, column.type_().clone()))
+            .collect();
+        let sql = format!("select pg_catalog.row_to_json(r.*)::text from (select {}) r", fields.join(", "));
+        objects.push(connection.query_typed_one(&sql, &values).await?.try_get::<_, String>(0)?);
+    }
+    let json = match (one, objects.len()) {
+        (false, _) => Some(format!("[{}]", objects.join(","))),
+        (true, 0 | 1) => objects.pop(),
+        (true, _) => return Err(Failure::SeveralRows),
+    };
+    if json.as_ref().is_some_and(|json| json.len() > LARGEST_RESPONSE) {
+        Err(Failure::TooLarge)
+    } else {
+        Ok(json.map(Bytes::from))
+    }
+}
+
+/// A value of any type, as Postgres sent it.
+#[derive(Debug)]
+struct Raw<'a>(&'a [u8]);
+
+impl<'a> FromSql<'a> for Raw<'a> {
+    fn from_sql(_: &Type, raw: &'a [u8]) -> Result<Self, Box<dyn StdError + Sync + Send>> {
+        Ok(Self(raw))
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+}
+
+impl ToSql for Raw<'_> {
+    fn to_sql(&self, _: &Type, out: &mut bytes::BytesMut) -> Result<IsNull, Box<dyn StdError + Sync + Send>> {
+        out.extend_from_slice(self.0);
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
+}
+
+/// The source of a route file: its statement, with one request's values.
+pub struct RunStatement {
+    pub plan: Arc<Plan>,
+    pub values: Vec<Text>,
+    pub queries: IntCounter,
+}
+
+impl Source for RunStatement {
+    fn load<'a>(&'a self, connection: &'a Connection) -> LocalBoxFuture<'a, Result<Loaded, Failure>> {
+        Box::pin(self.plan.statement.run(connection, &self.values))
+    }
+
+    fn queries(&self) -> &IntCounter {
+        &self.queries
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::split_with;
+
+    #[test]
+    fn the_main_statement_is_found_after_any_with_list() {
+        for (sql, main) in [
+            ("select 1", Some("select 1")),
+            ("/* c */ (select 1) union (select 2)", Some("/* c */ (select 1) union (select 2)")),
+            ("WITH a AS (select 1) -- c\n TABLE a", Some("TABLE a")),
+            (
+                "with update(x) as (select 1), values as not materialized (select 2) (select 3)",
+                Some("(select 3)"),
+            ),
+            (
+                "with recursive t as (select 1 n) cycle n set delete using merge update u set a = 1",
+                Some("update u set a = 1"),
+            ),
+            ("call p()", None),
+        ] {
+            assert_eq!(split_with(sql).map(|(_, main)| main), main, "{sql}");
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Successful responses and their headers.
+
+use actix_web::HttpResponse;
+use actix_web::http::StatusCode;
+use actix_web::http::header::{
+    CACHE_CONTROL, CONTENT_ENCODING, CONTENT_TYPE, ETAG, HeaderMap, HeaderName, HeaderValue, VARY,
+};
+
+use super::negotiate::already_has;
+use super::{Problem, sending};
+use crate::cache::{Body, Bypass, Encoding, Outcome, Tier};
+
+/// What one route tells browsers and CDNs.
+pub struct CacheRules {
+    cache_control: HeaderValue,
+    when_stale: HeaderValue,
+    vary: HeaderValue,
+    has_validator: bool,
+}
+
+impl CacheRules {
+    pub fn for_reads(is_public: bool, max_age: Option<u32>) -> Self {
+        let when_stale = if is_public { "no-cache" } else { "private, no-store" };
+        let scope = if is_public { "public" } else { "private" };
+        Self {
+            cache_control: max_age.map_or(HeaderValue::from_static(when_stale), |seconds| {
+                format!("{scope}, max-age={seconds}").try_into().expect("it is ASCII")
+            }),
+            when_stale: HeaderValue::from_static(when_stale),
+            vary: HeaderValue::from_static(if is_public {
+                "Accept-Encoding"
+            } else {
+                "Authorization, Accept-Encoding"
+            }),
+            has_validator: true,
+        }
+    }
+
+    pub fn for_writes() -> Self {
+        let no_store = HeaderValue::from_static("no-store");
+        Self {
+            cache_control: no_store.clone(),
+            when_stale: no_store,
+            has_validator: false,
+            ..Self::for_reads(false, None)
+        }
+    }
+}
+
+/// `body` must be ready for `wanted`.
+pub fn success(
+    request: &HeaderMap,
+    rules: &CacheRules,
+    status: StatusCode,
+    body: Option<&Body>,
+    wanted: Encoding,
+    is_stale: bool,
+) -> Result<HttpResponse, Problem> {
+    let mut response = HttpResponse::new(status);
+    let headers = response.headers_mut();
+    headers.insert(CACHE_CONTROL, if is_stale { &rules.when_stale } else { &rules.cache_control }.clone());
+    headers.insert(VARY, rules.vary.clone());
+    let Some(body) = body.filter(|_| status != StatusCode::NO_CONTENT) else { return Ok(response) };
+
+    let encoding = body.encoding_for(wanted);
+    if rules.has_validator {
+        let etag = body.etag(encoding);
+        headers.insert(ETAG, HeaderValue::from_maybe_shared(etag.clone()).expect("it is ASCII"));
+        if already_has(request, etag) {
+            *response.status_mut() = StatusCode::NOT_MODIFIED;
+            return Ok(response);
+        }
+    }
+    headers.insert(CONTENT_TYPE, const { HeaderValue::from_static("application/json") });
+    if encoding != Encoding::Identity {
+        headers.insert(CONTENT_ENCODING, HeaderValue::from_static(encoding.name()));
+    }
+    let form = body.form(encoding).expect("the body was made ready");
+    let content = sending::send(body, form)
+        .ok_or_else(|| Problem::overloaded("Too many large answers are being sent."))?;
+    Ok(response.set_body(content))
+}
+
+/// Adds `X-Cache`, and `Cache-Status` as in RFC 9211.
+pub fn label_outcome(response: &mut HttpResponse, outcome: Outcome) {
+    macro_rules! values {
+        ($short:literal, $status:literal) => {
+            const { (HeaderValue::from_static($short), HeaderValue::from_static(concat!("Larder; ", $status))) }
+        };
+    }
+    let (short, status) = match outcome {
+        Outcome::Hit(Tier::Memory) => values!("HIT", "hit; detail=memory"),
+        Outcome::Hit(Tier::Redis) => values!("HIT", "hit; detail=redis"),
+        Outcome::Miss => values!("MISS", "fwd=miss"),
+        Outcome::Bypass(Bypass::BreakerOpen) => values!("BYPASS", "fwd=bypass; detail=breaker-open"),
+        Outcome::Bypass(Bypass::RedisFailed) => values!("BYPASS", "fwd=bypass; detail=redis-failed"),
+        Outcome::Bypass(Bypass::FeedLate) => values!("BYPASS", "fwd=bypass; detail=feed-late"),
+        Outcome::Bypass(Bypass::Unwatched) => values!("BYPASS", "fwd=bypass; detail=unwatched"),
+        Outcome::Stale => values!("STALE", "hit; detail=stale-if-error"),
+    };
+    let headers = response.headers_mut();
+    headers.insert(const { HeaderName::from_static("x-cache") }, short);
+    headers.insert(const { HeaderName::from_static("cache-status") }, status);
+}

@@ -1,0 +1,162 @@
+//! Finds the primary among a URL's hosts and connects to it.
+
+use std::future::poll_fn;
+use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio::task::{AbortHandle, JoinHandle};
+use tokio::time::{sleep, timeout};
+use tokio_postgres::error::{DbError, SqlState};
+use tokio_postgres::types::Type;
+use tokio_postgres::{AsyncMessage, CancelToken, Client, Config, Error};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::url::Keywords;
+use super::{Failure, describe, tls};
+
+/// The first column fails on a standby. The second is true when this connection's own start-up
+/// packet reached the backend, which a pooler such as PgBouncer never passes on.
+const GREETING: &str = "select pg_current_wal_lsn()::text, source = 'client' and reset_val = $1 \
+     from pg_settings where name = 'application_name'";
+
+pub struct Connector {
+    hosts: Vec<Vec<Config>>,
+    tls: MakeRustlsConnect,
+    host_timeout: Duration,
+    /// Tried first, so that only one connection pays for a silent host after a failover.
+    last_good: AtomicUsize,
+    pooled: AtomicBool,
+}
+
+impl Connector {
+    /// `setting` names the URL in errors.
+    pub fn new(setting: &str, url: Option<&str>) -> Result<Self> {
+        let url = url.with_context(|| format!("{setting} is not set"))?;
+        let build = || -> Result<Self> {
+            let keywords = Keywords::parse(url, |name| std::env::var(name).ok())?;
+            Ok(Self {
+                hosts: keywords.hosts()?,
+                tls: tls::connector(&keywords)?,
+                host_timeout: keywords.connect_timeout()?,
+                last_good: AtomicUsize::new(0),
+                pooled: AtomicBool::new(false),
+            })
+        };
+        build().with_context(|| format!("{setting} is not valid"))
+    }
+
+    /// Whether a pooler may give each transaction to another backend. Then nothing may be left
+    /// in the session: no named statement and no setting.
+    pub fn is_pooled(&self) -> bool {
+        self.pooled.load(Relaxed)
+    }
+
+    /// The longest that connecting takes.
+    pub fn deadline(&self) -> Duration {
+        self.host_timeout * self.hosts.len() as u32
+    }
+
+    /// A connection outside the pool. The server's notices go to `notices`.
+    pub async fn session(&self, notices: Option<mpsc::Sender<DbError>>) -> Result<Session, Failure> {
+        match timeout(self.deadline(), self.connect(notices)).await {
+            Ok(Ok((client, driver))) => Ok(Session { client, driver: driver.abort_handle() }),
+            // These two do not mend themselves, so start-up must tell them from an outage.
+            Ok(Err(error)) if error.code().is_some_and(|code| ["28", "3D"].contains(&&code.code()[..2])) => {
+                Err(error.into())
+            }
+            Ok(Err(error)) => Err(Failure::Unavailable(describe(&error).into())),
+            Err(_) => Err(Failure::Unavailable("connecting timed out".into())),
+        }
+    }
+
+    /// The caller sets the deadline for the last host.
+    pub(super) async fn connect(
+        &self,
+        notices: Option<mpsc::Sender<DbError>>,
+    ) -> Result<(Client, JoinHandle<()>), Error> {
+        let first = self.last_good.load(Relaxed);
+        let host = |turn: usize| self.connect_host((first + turn) % self.hosts.len(), &notices);
+        let last = self.hosts.len() - 1;
+        for turn in 0..last {
+            if let Ok(Ok(connection)) = timeout(self.host_timeout, host(turn)).await {
+                return Ok(connection);
+            }
+        }
+        host(last).await
+    }
+
+    async fn connect_host(
+        &self,
+        index: usize,
+        notices: &Option<mpsc::Sender<DbError>>,
+    ) -> Result<(Client, JoinHandle<()>), Error> {
+        let ways = &self.hosts[index];
+        let mut outcome = ways[0].connect(self.tls.clone()).await;
+        if let (Err(error), Some(fallback)) = (&outcome, ways.get(1))
+            && error.code().is_none_or(|code| *code == SqlState::INVALID_AUTHORIZATION_SPECIFICATION)
+        {
+            outcome = fallback.connect(self.tls.clone()).await.or(outcome);
+        }
+        let (client, mut connection) = outcome?;
+
+        let notices = notices.clone();
+        let mut driver = Box::pin(async move {
+            while let Some(Ok(message)) = poll_fn(|context| connection.poll_message(context)).await {
+                if let (AsyncMessage::Notice(notice), Some(notices)) = (message, &notices) {
+                    let _ = notices.try_send(notice);
+                }
+            }
+        });
+        // The driver is spawned only afterwards, so that giving up here closes the socket.
+        let name = ways[0].get_application_name();
+        let arguments = [(&name as _, Type::TEXT)];
+        let greeting = tokio::select! {
+            biased;
+            greeting = client.query_typed_one(GREETING, &arguments) => greeting?,
+            () = &mut driver => {
+                drop(driver);
+                return Err(client.check_connection().await.expect_err("the connection has ended"));
+            }
+        };
+        self.pooled.fetch_or(!greeting.try_get::<_, bool>(1)?, Relaxed);
+        self.last_good.store(index, Relaxed);
+        Ok((client, tokio::spawn(driver)))
+    }
+
+    /// Asks Postgres to stop what a connection is running.
+    pub(super) async fn cancel(&self, token: CancelToken) {
+        // If this fails, the statement timeout still ends the query.
+        let _ = timeout(self.host_timeout, token.cancel_query(self.tls.clone())).await;
+    }
+}
+
+/// A connection that is closed when dropped, even if the server has stopped answering.
+pub struct Session {
+    client: Client,
+    driver: AbortHandle,
+}
+
+impl Deref for Session {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let driver = self.driver.clone();
+        if let Ok(runtime) = Handle::try_current() {
+            // The pause lets the driver say goodbye, which keeps the server's log quiet.
+            runtime.spawn(async move {
+                sleep(Duration::from_millis(100)).await;
+                driver.abort();
+            });
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! Connections to the Postgres primary: URLs, TLS, the pool and admission to it.
+
+mod admission;
+mod connect;
+mod failure;
+pub mod lexer;
+mod pool;
+mod query;
+mod tls;
+mod url;
+
+pub use admission::Access;
+pub use connect::{Connector, Session};
+pub use failure::{Failure, describe};
+pub use pool::{Connection, Database};
+pub use query::{Query, Text, pipelined};
+
+/// An expression that differs between two servers, two databases, or two runs of one server.
+pub const ORIGIN: &str = "pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time())::text \
+     || ' ' || pg_catalog.current_database()";
+
+/// Objects with a lower OID came with Postgres.
+pub const FIRST_USER_OID: u32 = 16_384;

@@ -1,0 +1,68 @@
+//! A statement with typed parameters, and how it is sent.
+
+use std::error::Error as StdError;
+
+use bytes::BytesMut;
+use futures_util::future::join3;
+use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
+use tokio_postgres::{Client, Error, Row, Statement};
+
+pub struct Query {
+    pub sql: String,
+    pub types: Vec<Type>,
+}
+
+impl Query {
+    /// Sends it in one flight: by name if it was `prepared`, else as an unnamed statement.
+    pub async fn rows(
+        &self,
+        client: &Client,
+        prepared: Option<&Statement>,
+        values: &[&(dyn ToSql + Sync)],
+    ) -> Result<Vec<Row>, Error> {
+        match prepared {
+            Some(statement) => client.query(statement, values).await,
+            None => {
+                let typed: Vec<_> = values.iter().copied().zip(self.types.iter().cloned()).collect();
+                client.query_typed(&self.sql, &typed).await
+            }
+        }
+    }
+}
+
+/// Sends `before`, `work` and `after` in one round trip. `work` must send its one request when
+/// it is first polled. An empty `before` or `after` is not sent.
+pub async fn pipelined<T>(
+    client: &Client,
+    before: &str,
+    work: impl Future<Output = Result<T, Error>>,
+    after: &str,
+) -> Result<T, Error> {
+    let send = async |sql: &str| if sql.is_empty() { Ok(()) } else { client.batch_execute(sql).await };
+    let (begun, result, ended) = join3(send(before), work, send(after)).await;
+    // A deferred constraint fails only at the commit, after the rows have arrived.
+    begun.and(result).and_then(|value| ended.map(|()| value))
+}
+
+/// A parameter in text form, which Postgres parses as whatever type the statement needs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Text(pub Option<String>);
+
+impl ToSql for Text {
+    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn StdError + Sync + Send>> {
+        Ok(self.0.as_ref().map_or(IsNull::Yes, |text| {
+            out.extend_from_slice(text.as_bytes());
+            IsNull::No
+        }))
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    fn encode_format(&self, _: &Type) -> Format {
+        Format::Text
+    }
+
+    to_sql_checked!();
+}

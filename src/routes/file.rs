@@ -1,0 +1,368 @@
+//! One route file, read and checked as far as is possible without a database.
+
+use std::ops::Range;
+
+use actix_web::http::Method;
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use super::diagnostic::{Complaint, SourceFile, closest};
+use super::directives::Directives;
+use super::parameters::Sql;
+use crate::endpoint::Definition;
+use crate::inspect::{Subject, Watch};
+use crate::postgres::lexer::{self, Kind};
+
+pub const METHODS: [Method; 5] = [Method::GET, Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
+
+/// What clients escape in a path.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'"').add(b'<').add(b'>').add(b'`');
+
+/// Where a parameter's value comes from.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Origin {
+    /// The index among the path's parameters.
+    Path(usize),
+    /// The claim's name, or the names that lead to it.
+    Claim(String),
+    WholeBody,
+    /// The query string, else the body, else the default if there is one.
+    Named {
+        default: Option<Option<String>>,
+    },
+}
+
+pub struct RouteFile {
+    pub source: SourceFile,
+    pub method: Method,
+    pub path: String,
+    /// The path as the router takes it: escaped, and with its parameters numbered.
+    pub shape: String,
+    pub description: String,
+    pub directives: Directives,
+    pub sql: Sql,
+    /// One for each of the statement's parameters.
+    pub origins: Vec<Origin>,
+    pub(super) first_line: Range<usize>,
+}
+
+impl RouteFile {
+    /// Gives the source back with everything that is wrong with it, if anything is.
+    pub fn parse(source: SourceFile) -> Result<Self, (SourceFile, Vec<Complaint>)> {
+        let mut complaints = Vec::new();
+        let mut header = Header::default();
+        let mut in_header = true;
+        for token in lexer::tokens(&source.text) {
+            in_header &= token.kind == Kind::Comment;
+            let Some(line) =
+                token.text.strip_prefix("--").map(|line| line.trim_start_matches('-').trim_start())
+            else {
+                continue;
+            };
+            let span = token.end() - line.len()
+                ..token.start + token.text.trim_end().len().max(token.text.len() - line.len());
+            let taken = match line.starts_with('@') {
+                true if in_header => header.directives.take(line.trim_end(), span),
+                true => Err(Complaint::new(span, "this directive is below the start of the statement")
+                    .help("move it above the SQL")),
+                false if in_header => header.take_line(line.trim_end(), span),
+                false => Ok(()),
+            };
+            complaints.extend(taken.err());
+        }
+        let sql = Sql::read(&source.text).map_err(|complaint| complaints.push(complaint));
+        if header.route.is_none() && !header.has_bad_route {
+            let start = source.text.len() - source.text.trim_start().len();
+            let first = start..start + source.text[start..].lines().next().unwrap_or_default().len();
+            complaints.push(
+                Complaint::new(first, "the file does not say which route it is")
+                    .help("begin it with a line like `-- GET /v1/kitchens/{id}`"),
+            );
+        }
+        let (Some(route), Ok(sql)) = (header.route, sql) else { return Err((source, complaints)) };
+
+        let origins = sql
+            .parameters
+            .iter()
+            .map(|(name, _)| origin(name, &route.variables, &header.directives))
+            .collect();
+        let RouteLine { method, path, shape, variables, span } = route;
+        let description = header.description.join("\n");
+        let file = Self {
+            source,
+            method,
+            path,
+            shape,
+            description,
+            directives: header.directives,
+            sql,
+            origins,
+            first_line: span,
+        };
+        file.check_parameters(&variables, &mut complaints);
+        file.check_directives(&mut complaints);
+        if complaints.is_empty() { Ok(file) } else { Err((file.source, complaints)) }
+    }
+
+    pub fn parameter_names(&self) -> impl Iterator<Item = &str> {
+        self.sql.parameters.iter().map(|(name, _)| name.as_str())
+    }
+
+    pub fn definition(&self) -> Definition {
+        let directives = &self.directives;
+        let watches = directives.watches.iter().map(|(watch, _)| Watch {
+            table: watch.table.clone(),
+            column: watch.column.clone(),
+            parameter: self
+                .parameter_names()
+                .position(|name| name == watch.parameter)
+                .expect("it was checked"),
+        });
+        let default = |(index, origin): (usize, &Origin)| match origin {
+            Origin::Named { default: Some(Some(text)) } => Some((index, text.clone())),
+            _ => None,
+        };
+        Definition {
+            method: self.method.clone(),
+            pattern: self.path.clone(),
+            policy: directives.policy.clone(),
+            subject: Subject {
+                sql: Some(self.sql.text.clone()),
+                json_parameter: self.origins.iter().position(|origin| *origin == Origin::WholeBody),
+                defaults: self.origins.iter().enumerate().filter_map(default).collect(),
+                reads: directives
+                    .reads
+                    .as_ref()
+                    .map(|reads| reads.iter().map(|(name, _)| name.clone()).collect()),
+                watches: watches.collect(),
+            },
+            parameters: self.parameter_names().map(|name| name.replace('"', "")).collect(),
+        }
+    }
+
+    fn check_parameters(&self, variables: &[(String, Range<usize>)], complaints: &mut Vec<Complaint>) {
+        let mut must_be_used = |name: &str, span: &Range<usize>| {
+            if !self.parameter_names().any(|used| used == name) {
+                let help = match closest(name, self.parameter_names()) {
+                    Some(meant) => format!("the SQL has `:{meant}`; spell both alike"),
+                    None => format!("use `:{name}` in the SQL, or remove this"),
+                };
+                complaints.push(
+                    Complaint::new(span.clone(), format!("the statement does not use `:{name}`")).help(help),
+                );
+            }
+        };
+        variables.iter().for_each(|(name, span)| must_be_used(name, span));
+        self.directives.defaults.iter().for_each(|((name, _), span)| must_be_used(name, span));
+        self.directives.watches.iter().for_each(|(watch, span)| must_be_used(&watch.parameter, span));
+
+        for ((name, span), origin) in self.sql.parameters.iter().zip(&self.origins) {
+            let mut defaults =
+                self.directives.defaults.iter().filter(|((given, _), _)| given == name).map(|(_, span)| span);
+            let (message, help, span) = match (origin, defaults.next(), defaults.next()) {
+                (Origin::Claim(_), ..) if self.directives.policy.is_public => {
+                    ("a public route cannot use a claim", "remove `@public`, or the claim", span)
+                }
+                (Origin::WholeBody, ..) if self.method == Method::GET => {
+                    ("a GET request has no body", "use query parameters", span)
+                }
+                (Origin::Named { .. }, ..) if name == "auth" => {
+                    ("`:auth` needs a claim's name", "write `:auth.sub`", span)
+                }
+                (Origin::Named { .. }, _, Some(second)) => {
+                    ("this parameter has a default already", "keep one", second)
+                }
+                (Origin::Path(_) | Origin::Claim(_) | Origin::WholeBody, Some(default), _) => (
+                    "only a parameter from the query string or the body can have a default",
+                    "remove this line",
+                    default,
+                ),
+                _ => continue,
+            };
+            complaints.push(Complaint::new(span.clone(), message).help(help));
+        }
+    }
+
+    fn check_directives(&self, complaints: &mut Vec<Complaint>) {
+        let directives = &self.directives;
+        if let Some(span) = directives.place_of("require").filter(|_| directives.policy.is_public) {
+            complaints.push(
+                Complaint::new(span, "a public route cannot require a claim")
+                    .help("remove `@public`, or this line"),
+            );
+        }
+        for name in ["max-age", "cache", "watch", "fresh-within", "stale-if-error"] {
+            let is_harmless = name == "cache" && directives.policy.cache == Some(false);
+            if let Some(span) =
+                directives.place_of(name).filter(|_| self.method != Method::GET && !is_harmless)
+            {
+                complaints.push(
+                    Complaint::new(span, format!("`@{name}` is only for GET routes"))
+                        .help("remove this line"),
+                );
+            }
+        }
+    }
+}
+
+fn origin(name: &str, variables: &[(String, Range<usize>)], directives: &Directives) -> Origin {
+    if let Some(claim) = name.strip_prefix("auth.") {
+        Origin::Claim(claim.replace('"', ""))
+    } else if let Some(index) = variables.iter().position(|(variable, _)| variable == name) {
+        Origin::Path(index)
+    } else if name == "body" {
+        Origin::WholeBody
+    } else {
+        let default = directives.defaults.iter().find(|((given, _), _)| given == name);
+        Origin::Named { default: default.map(|((_, value), _)| value.clone()) }
+    }
+}
+
+#[derive(Default)]
+struct Header {
+    route: Option<RouteLine>,
+    has_bad_route: bool,
+    description: Vec<String>,
+    directives: Directives,
+}
+
+struct RouteLine {
+    method: Method,
+    path: String,
+    shape: String,
+    variables: Vec<(String, Range<usize>)>,
+    span: Range<usize>,
+}
+
+impl Header {
+    /// The first line that is a word and a path names the route. The lines after it describe it.
+    fn take_line(&mut self, line: &str, span: Range<usize>) -> Result<(), Complaint> {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [] => {}
+            _ if self.route.is_some() || self.has_bad_route => self.description.push(line.to_owned()),
+            [method, path] if path.starts_with('/') => {
+                let route = RouteLine::parse(method, path, span);
+                self.has_bad_route = route.is_err();
+                self.route = Some(route?);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl RouteLine {
+    fn parse(word: &str, path: &str, span: Range<usize>) -> Result<Self, Complaint> {
+        let Some(method) = METHODS.into_iter().find(|method| word.eq_ignore_ascii_case(method.as_str()))
+        else {
+            return Err(Complaint::new(
+                span.start..span.start + word.len(),
+                format!("`{word}` is not a method that a route can have"),
+            )
+            .help("use GET, POST, PUT, PATCH or DELETE; a GET route also answers HEAD"));
+        };
+        let (mut shape, mut variables) = (String::new(), Vec::<(String, Range<usize>)>::new());
+        let mut start = span.end - path.len();
+        for segment in path[1..].split('/') {
+            let place = start + 1..start + 1 + segment.len();
+            start = place.end;
+            let is_new_name = |name: &&str| {
+                name.starts_with(|first: char| !first.is_ascii_digit())
+                    && name.chars().all(|character| character.is_alphanumeric() || character == '_')
+                    && variables.iter().all(|(known, _)| known != name)
+            };
+            match segment.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).filter(is_new_name) {
+                Some(name) => {
+                    shape.push_str(&format!("/{{p{}}}", variables.len()));
+                    variables.push((name.to_owned(), place));
+                }
+                None if segment.contains(['{', '}', '?', '#'])
+                    || segment.starts_with([':', '*'])
+                    || variables.len() > 16 =>
+                {
+                    return Err(Complaint::new(place, "this part of the path cannot be read")
+                        .help("a parameter is a whole segment with a name of its own, like `/{id}`; query parameters are not listed"));
+                }
+                None => shape.extend(["/"].into_iter().chain(utf8_percent_encode(segment, ESCAPED))),
+            }
+        }
+        Ok(Self { method, path: path.to_owned(), shape, variables, span })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::super::Diagnostics;
+    use super::*;
+
+    const CLEAN: &str = "-- GET /v1/k/{id}\n-- A menu.\n-- @public\n-- @one 409\n-- @max-age 30\n\
+        -- @param q = 'it''s'\n-- @watch app.\"Menu.items\".k = :id\n-- @reads a, b.c\nselect :id, :q;\n";
+
+    fn parse(text: &str) -> Result<RouteFile, (SourceFile, Vec<Complaint>)> {
+        RouteFile::parse(SourceFile { path: "r.sql".into(), text: text.into() })
+    }
+
+    fn meaning(text: &str) -> String {
+        let file = parse(text).map_err(|(_, complaints)| complaints).unwrap();
+        let Definition { method, pattern, policy, subject, .. } = file.definition();
+        format!(
+            "{:?}",
+            (
+                method,
+                pattern,
+                policy,
+                subject.sql,
+                subject.reads,
+                subject.watches,
+                file.origins,
+                file.description
+            )
+        )
+    }
+
+    #[test]
+    fn a_clean_file_says_what_it_seems_to() {
+        let file = parse(CLEAN).ok().unwrap();
+        let subject = file.definition().subject;
+        assert_eq!((file.shape.as_str(), file.description.as_str()), ("/v1/k/{p0}", "A menu."));
+        assert_eq!(file.origins, [Origin::Path(0), Origin::Named { default: Some(Some("it's".into())) }]);
+        assert_eq!(
+            subject.watches,
+            [Watch { table: "app.\"Menu.items\"".into(), column: "k".into(), parameter: 0 }]
+        );
+        assert_eq!(subject.reads.unwrap(), ["a", "b.c"]);
+    }
+
+    #[test]
+    fn files_as_people_save_them_mean_the_same() {
+        for variant in [
+            CLEAN.replace('\n', "\r\n"),
+            CLEAN.replace('\n', "  \n\n"),
+            CLEAN.replace("GET", "get").replace("@public", "@Public"),
+            CLEAN.replace("-- ", "\t--"),
+            CLEAN.replace(";\n", ""),
+            CLEAN.replace("@one 409", "@one 409 -- taken"),
+            format!("\n/* licence */\n-- Copyright\n{CLEAN}-- the end"),
+        ] {
+            assert_eq!(meaning(&variant), meaning(CLEAN), "{variant}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_damaged_file_is_read_or_explained(cut: prop::sample::Index, length in 0..6usize, patch in "[-@{}/:=é \n\r'.]{0,3}") {
+            let at = cut.index(CLEAN.len() - 6);
+            match parse(&format!("{}{patch}{}", &CLEAN[..at], &CLEAN[at + length..])) {
+                Ok(file) => prop_assert_eq!(file.definition().parameters.len(), file.origins.len()),
+                Err((source, complaints)) => {
+                    let mut diagnostics = Diagnostics::default();
+                    complaints.into_iter().for_each(|complaint| diagnostics.add(&source, complaint));
+                    prop_assert!(diagnostics.to_string().contains("--> r.sql:"));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! Route files: reading them, checking them against Postgres, and finding a request's route.
+
+mod bind;
+mod diagnostic;
+mod directives;
+mod file;
+mod folder;
+mod openapi;
+mod parameters;
+mod table;
+mod verify;
+
+pub use bind::Sources;
+pub use diagnostic::Diagnostics;
+pub use directives::Requirement;
+pub use file::RouteFile;
+pub use folder::{fingerprint, read_folder};
+pub use openapi::openapi;
+pub use table::{LoadFailure, Route, RouteTable};
+pub use verify::verify;

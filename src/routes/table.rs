@@ -1,0 +1,77 @@
+//! The routes that are being served. A reload builds a new table and swaps it in.
+
+use std::sync::Arc;
+
+use actix_web::http::Method;
+use matchit::{Params, Router};
+
+use super::diagnostic::{Complaint, Diagnostics};
+use super::file::{METHODS, RouteFile};
+use super::verify;
+use crate::Larder;
+use crate::endpoint::Endpoint;
+use crate::postgres::Failure;
+
+pub struct Route {
+    pub file: RouteFile,
+    pub endpoint: Endpoint,
+}
+
+#[derive(Default)]
+pub struct RouteTable {
+    pub routes: Vec<Arc<Route>>,
+    /// One for each method, so that `POST /films/new` does not hide `GET /films/{id}`.
+    routers: [Router<Arc<Route>>; METHODS.len()],
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadFailure {
+    #[error("{0}")]
+    Files(Diagnostics),
+    #[error("{0}")]
+    Database(Failure),
+}
+
+impl RouteTable {
+    /// Checks the files against the database, and plans them.
+    pub async fn load(larder: &Larder, files: Vec<RouteFile>) -> Result<Self, LoadFailure> {
+        let endpoints: Vec<Endpoint> = files.iter().map(|file| larder.declare(file.definition())).collect();
+        let flaws = larder.0.planner.adopt(&endpoints).await.map_err(LoadFailure::Database)?;
+        if flaws.iter().flatten().any(|flaw| flaw.is_passing()) {
+            return Err(LoadFailure::Database(Failure::Unavailable(
+                "a table that a route reads is locked".into(),
+            )));
+        }
+
+        let (mut table, mut diagnostics) = (Self::default(), Diagnostics::default());
+        for ((file, endpoint), flaw) in files.into_iter().zip(endpoints).zip(flaws) {
+            let plan = endpoint.0.plan.load_full();
+            let inspection =
+                flaw.as_ref().map_or_else(|| Ok(&plan.as_ref().expect("it has no flaw").finding), Err);
+            verify(&file, inspection, &mut diagnostics);
+            let route = Arc::new(Route { file, endpoint });
+            let RouteFile { method, shape, source, first_line, .. } = &route.file;
+            let index = METHODS.iter().position(|known| known == method).expect("it was checked");
+            if let Err(error) = table.routers[index].insert(shape, route.clone()) {
+                diagnostics.add(source, Complaint::new(first_line.clone(), error.to_string()));
+            }
+            table.routes.push(route);
+        }
+        if diagnostics.is_empty() { Ok(table) } else { Err(LoadFailure::Files(diagnostics)) }
+    }
+
+    pub fn find<'a>(&'a self, method: &Method, path: &'a str) -> Option<(&'a Arc<Route>, Params<'a, 'a>)> {
+        let index =
+            if method == Method::HEAD { 0 } else { METHODS.iter().position(|known| known == method)? };
+        self.routers[index].at(path).ok().map(|found| (found.value, found.params))
+    }
+
+    /// The value of `Allow` for this path, if it has a route at all.
+    pub fn methods_at(&self, path: &str) -> Option<String> {
+        let all = [Method::HEAD].into_iter().chain(METHODS);
+        let mut methods: Vec<String> =
+            all.filter(|method| self.find(method, path).is_some()).map(|method| method.to_string()).collect();
+        methods.sort();
+        (!methods.is_empty()).then(|| format!("{}, OPTIONS", methods.join(", ")))
+    }
+}

@@ -1,0 +1,97 @@
+//! Turns what Postgres says about a route into errors with a place and a likely fix.
+
+use actix_web::http::Method;
+use tokio_postgres::error::{DbError, ErrorPosition, SqlState};
+
+use super::diagnostic::{Complaint, Diagnostics};
+use super::file::RouteFile;
+use crate::inspect::{Finding, Flaw};
+
+/// Adds what is wrong with `file`, given its inspection.
+pub fn verify(file: &RouteFile, inspection: Result<&Finding, &Flaw>, diagnostics: &mut Diagnostics) {
+    let statement = file.sql.place(&file.source.text, 1);
+    let mut add = |complaint: Complaint| diagnostics.add(&file.source, complaint);
+    let finding = match inspection {
+        Ok(finding) => finding,
+        Err(Flaw::Sql(error)) => return add(explain(file, error)),
+        Err(Flaw::Watch(index, reason)) => {
+            return add(Complaint::new(file.directives.watches[*index].1.clone(), reason));
+        }
+        Err(Flaw::Reads(index, reason)) => {
+            let span = file
+                .directives
+                .reads
+                .iter()
+                .flatten()
+                .nth(*index)
+                .map_or(statement, |(_, span)| span.clone());
+            return add(Complaint::new(span, reason));
+        }
+        Err(Flaw::Default(index, reason)) => {
+            let name = &file.sql.parameters[*index].0;
+            let line = file.directives.defaults.iter().find(|((given, _), _)| given == name);
+            return add(Complaint::new(line.map_or(statement, |(_, span)| span.clone()), reason));
+        }
+    };
+    if file.method == Method::GET && finding.writes {
+        add(Complaint::new(
+            statement.clone(),
+            "a GET route runs read-only, and this statement writes or locks rows",
+        )
+        .help("use POST, PUT, PATCH or DELETE"));
+    }
+    if let Some(span) = file.directives.place_of("one").filter(|_| finding.columns.is_empty()) {
+        add(Complaint::new(span, "`@one` needs a row, and the statement returns no columns")
+            .help("add a RETURNING clause"));
+    }
+    let names = || finding.columns.iter().map(|(name, _)| name);
+    if let Some((_, name)) =
+        names().enumerate().find(|&(index, name)| names().take(index).any(|earlier| earlier == name))
+    {
+        add(Complaint::new(
+            statement,
+            format!("two columns are named `{name}`, and a JSON object would lose one"),
+        )
+        .help("rename one with AS"));
+    }
+}
+
+fn explain(file: &RouteFile, error: &DbError) -> Complaint {
+    let (text, parameters) = (&file.source.text, &file.sql.parameters);
+    let mut message = error.message().to_owned();
+    let mut culprit = None;
+    // From the last, so that `$1` is not found in `$10`.
+    for (index, parameter) in parameters.iter().enumerate().rev() {
+        let number = format!("${}", index + 1);
+        if message.contains(&number) {
+            message = message.replace(&number, &format!(":{}", parameter.0));
+            culprit = Some(parameter);
+        }
+    }
+    let span = match (error.position(), culprit) {
+        (Some(ErrorPosition::Original(position)), _) => file.sql.place(text, *position as usize),
+        (_, Some((_, span))) => span.clone(),
+        _ => file.sql.place(text, 1),
+    };
+    // For an operator or a function that cannot be chosen, the parameter beside it is the likely cause.
+    let nearest = || {
+        parameters
+            .iter()
+            .min_by_key(|(_, place)| place.end.abs_diff(span.start).min(place.start.abs_diff(span.end)))
+    };
+    let cast = |(name, _): &(String, _)| {
+        format!(
+            "Postgres cannot tell the type of `:{name}`; cast its first use, like `:{name}::text` or `:{name}::integer`"
+        )
+    };
+    let help = match *error.code() {
+        SqlState::INDETERMINATE_DATATYPE | SqlState::AMBIGUOUS_PARAMETER => culprit.map(cast),
+        SqlState::AMBIGUOUS_FUNCTION => nearest().map(cast),
+        SqlState::DATATYPE_MISMATCH if message.contains("unknown") => nearest().map(cast),
+        SqlState::SYNTAX_ERROR if text[span.clone()].starts_with(':') => {
+            Some("a parameter stands for a value, never a name or keyword; for a list write `= any(:ids)`, and for a typed value `:span::interval`".into())
+        }
+        _ => None,
+    };
+    Complaint { span, message, help: help.or(error.hint().map(str::to_owned)) }
+}

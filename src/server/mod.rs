@@ -1,0 +1,78 @@
+//! The HTTP server around a folder of routes.
+
+mod admin;
+mod body;
+mod cors;
+mod handler;
+mod jwks;
+mod listen;
+mod settings;
+mod status;
+mod tokens;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use actix_web::http::{Method, StatusCode};
+use anyhow::{Result, bail};
+use arc_swap::ArcSwapOption;
+
+pub use self::listen::{Listeners, Running};
+pub use self::settings::{ServerSettings, TokenSettings};
+pub use self::tokens::sign;
+use self::{cors::Cors, tokens::Tokens};
+use crate::Larder;
+use crate::endpoint::Meter;
+use crate::routes::{RouteFile, RouteTable, read_folder};
+
+/// What every worker shares.
+pub struct Service {
+    pub larder: Larder,
+    /// Absent until Postgres has been reached once.
+    table: ArcSwapOption<RouteTable>,
+    tokens: Tokens,
+    cors: Option<Cors>,
+    /// For requests that belong to no route.
+    unmatched: Meter,
+    is_draining: AtomicBool,
+}
+
+impl Service {
+    /// It lives as long as the process, so that a request pays for no reference count.
+    pub async fn start(settings: &ServerSettings) -> Result<&'static Self> {
+        let (tokens, cors) = (Tokens::new(&settings.tokens)?, Cors::new(&settings.cors_origins)?);
+        let larder = Larder::start(settings.cache.clone()).await?;
+        let unmatched = Meter::new("unmatched", Method::GET, StatusCode::NOT_FOUND, &larder.0.metrics);
+        let table = ArcSwapOption::empty();
+        let service =
+            Box::leak(Box::new(Self { larder, table, tokens, cors, unmatched, is_draining: false.into() }));
+        service.tokens.fetch_keys_in_background();
+        Ok(service)
+    }
+
+    /// Reads a folder's routes, without the database.
+    pub fn read_routes(&self, folder: &Path) -> Result<Vec<RouteFile>> {
+        let (files, diagnostics) = read_folder(folder);
+        if !diagnostics.is_empty() {
+            bail!(diagnostics);
+        }
+        if let Some(file) =
+            files.iter().find(|file| !file.directives.policy.is_public && !self.tokens.has_a_key())
+        {
+            bail!(
+                "{} needs a token, and neither LARDER_JWT_SECRET nor LARDER_JWKS_URL is set. Set one, or mark the route `@public`",
+                file.source.path.display()
+            );
+        }
+        Ok(files)
+    }
+
+    /// Serves these routes from now on. On an error the earlier ones stay.
+    pub async fn load_routes(&self, files: Vec<RouteFile>) -> Result<usize> {
+        let table = RouteTable::load(&self.larder, files).await?;
+        let count = table.routes.len();
+        self.table.store(Some(Arc::new(table)));
+        Ok(count)
+    }
+}

@@ -1,0 +1,64 @@
+//! The settings that only the server has.
+
+use clap::{Args, value_parser};
+
+use crate::Settings;
+
+#[derive(Args, Clone)]
+pub struct ServerSettings {
+    #[command(flatten)]
+    pub cache: Settings,
+
+    #[command(flatten)]
+    pub tokens: TokenSettings,
+
+    /// The address of the routes
+    #[arg(long, env = "LARDER_LISTEN", value_name = "LARDER_LISTEN", default_value = "127.0.0.1:8080")]
+    pub listen: String,
+
+    /// The address of the metrics, the health checks, the API page and the status page
+    #[arg(
+        long,
+        env = "LARDER_ADMIN_LISTEN",
+        value_name = "LARDER_ADMIN_LISTEN",
+        default_value = "127.0.0.1:8081"
+    )]
+    pub admin_listen: String,
+
+    /// Threads that answer requests [default: one for each core]
+    #[arg(long, env = "LARDER_WORKERS", value_name = "LARDER_WORKERS", value_parser = value_parser!(u16).range(1..=512))]
+    pub workers: Option<u16>,
+
+    /// Open client connections. Further ones wait to be accepted
+    #[arg(long, env = "LARDER_MAX_CONNECTIONS", value_name = "LARDER_MAX_CONNECTIONS")]
+    #[arg(default_value_t = 16_384, value_parser = value_parser!(u32).range(1..))]
+    pub max_connections: u32,
+
+    /// Origins that browsers may call from, with commas between, or *
+    #[arg(long, env = "LARDER_CORS_ORIGINS", value_name = "LARDER_CORS_ORIGINS")]
+    pub cors_origins: Option<String>,
+
+    /// How long to keep serving after SIGTERM or SIGINT, while readiness fails [default: 2000; 0 for dev]
+    #[arg(long, env = "LARDER_DRAIN_MS", value_name = "LARDER_DRAIN_MS")]
+    pub drain_ms: Option<u32>,
+}
+
+#[derive(Args, Clone)]
+pub struct TokenSettings {
+    /// The key of HS256 tokens, 32 bytes or more
+    #[arg(long, env = "LARDER_JWT_SECRET", value_name = "LARDER_JWT_SECRET", hide_env_values = true)]
+    #[arg(allow_hyphen_values = true)]
+    pub jwt_secret: Option<String>,
+
+    /// Where the identity provider publishes its RS256 and ES256 keys
+    #[arg(long, env = "LARDER_JWKS_URL", value_name = "LARDER_JWKS_URL", hide_env_values = true)]
+    pub jwks_url: Option<String>,
+
+    /// The `iss` that tokens must have
+    #[arg(long, env = "LARDER_JWT_ISSUER", value_name = "LARDER_JWT_ISSUER")]
+    pub jwt_issuer: Option<String>,
+
+    /// The `aud` that tokens must have
+    #[arg(long, env = "LARDER_JWT_AUDIENCE", value_name = "LARDER_JWT_AUDIENCE")]
+    pub jwt_audience: Option<String>,
+}

@@ -1,0 +1,227 @@
+//! Bearer tokens. The settings decide the keys, and each key decides its algorithm.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use actix_web::http::StatusCode;
+use actix_web::http::header::{AUTHORIZATION, HeaderMap};
+use anyhow::{Context, Result, ensure};
+use jsonwebtoken::errors::ErrorKind;
+use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
+use serde_json::{Map, Value};
+
+use super::TokenSettings;
+use super::jwks::Jwks;
+use crate::clock::Moment;
+use crate::http::Problem;
+use crate::routes::Requirement;
+use crate::settings::given;
+
+const SHORTEST_SECRET: usize = 32;
+const LONGEST_TOKEN: usize = 16 << 10;
+/// The issuer's clock may be this far ahead. Expiry gets no such allowance.
+const CLOCK_SKEW_SECONDS: u64 = 60;
+const REMEMBERED_BYTES: u64 = 8 << 20;
+
+/// The holder of a valid token.
+pub struct Caller {
+    claims: Value,
+    identity: String,
+    expires_at: Moment,
+    /// The key set that it was checked against.
+    keys_version: u64,
+}
+
+impl Caller {
+    pub fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    /// A claim by its exact name, which may be a URL, or else by a path with dots.
+    pub fn claim(&self, name: &str) -> Option<&Value> {
+        fn find<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
+            let nested = || {
+                name.match_indices('.').find_map(|(dot, _)| find(object.get(&name[..dot])?, &name[dot + 1..]))
+            };
+            object.get(name).or_else(nested)
+        }
+        find(&self.claims, name)
+    }
+
+    pub fn check(&self, requirements: &[Requirement]) -> Result<(), Problem> {
+        let is_met = |Requirement { claim, value: wanted }: &&Requirement| {
+            let equals = |value: &Value| match value {
+                // OAuth writes scopes as one string with spaces between.
+                Value::String(text) if ["scope", "scp"].contains(&claim.as_str()) => {
+                    text.split(' ').any(|scope| scope == wanted)
+                }
+                Value::String(text) => text == wanted,
+                Value::Bool(_) | Value::Number(_) => {
+                    serde_json::from_str::<Value>(wanted).is_ok_and(|wanted| wanted == *value)
+                }
+                _ => false,
+            };
+            self.claim(claim).is_some_and(|value| {
+                value.as_array().map_or_else(|| equals(value), |all| all.iter().any(equals))
+            })
+        };
+        requirements.iter().find(|requirement| !is_met(requirement)).map_or(
+            Ok(()),
+            |Requirement { claim, value }| {
+                Err(Problem::new(
+                    StatusCode::FORBIDDEN,
+                    "forbidden",
+                    format!("This route needs a token whose `{claim}` is `{value}`."),
+                ))
+            },
+        )
+    }
+}
+
+#[derive(Clone)]
+struct BySize;
+
+impl Weighter<Box<[u8]>, Arc<Caller>> for BySize {
+    fn weight(&self, token: &Box<[u8]>, _: &Arc<Caller>) -> u64 {
+        // The parsed claims take a few times the room of the token.
+        token.len() as u64 * 3 + 600
+    }
+}
+
+pub struct Tokens {
+    secret: Option<DecodingKey>,
+    jwks: Option<Jwks>,
+    validation: Validation,
+    /// An RS256 signature costs several hits to check.
+    remembered: Cache<Box<[u8]>, Arc<Caller>, BySize>,
+}
+
+impl Tokens {
+    pub fn new(settings: &TokenSettings) -> Result<Self> {
+        let (issuer, audience) = (given(&settings.jwt_issuer), given(&settings.jwt_audience));
+        let jwks = given(&settings.jwks_url).map(Jwks::new).transpose()?;
+        ensure!(
+            jwks.is_none() || issuer.is_some() && audience.is_some(),
+            "LARDER_JWKS_URL needs LARDER_JWT_ISSUER and LARDER_JWT_AUDIENCE"
+        );
+        let mut validation = Validation::default();
+        (validation.validate_nbf, validation.leeway) = (true, CLOCK_SKEW_SECONDS);
+        validation.iss = issuer.map(|issuer| [issuer.to_owned()].into());
+        validation.aud = audience.map(|audience| [audience.to_owned()].into());
+        // Without this, a token that leaves them out would pass.
+        validation
+            .required_spec_claims
+            .extend([issuer.map(|_| "iss".into()), audience.map(|_| "aud".into())].into_iter().flatten());
+        Ok(Self {
+            secret: secret(settings)?.map(DecodingKey::from_secret).transpose()?,
+            jwks,
+            validation,
+            remembered: Cache::with_weighter(4096, REMEMBERED_BYTES, BySize),
+        })
+    }
+
+    pub fn has_a_key(&self) -> bool {
+        self.secret.is_some() || self.jwks.is_some()
+    }
+
+    pub fn fetch_keys_in_background(&'static self) {
+        self.jwks.as_ref().map(|jwks| actix::spawn(jwks.keep_fresh()));
+    }
+
+    /// The caller, if this very token has been verified before and is still good.
+    pub fn remembered(&self, request: &HeaderMap, now: Moment) -> Option<Arc<Caller>> {
+        let caller = self.remembered.get(bearer(request)?)?;
+        (now < caller.expires_at && caller.keys_version == self.keys_version()).then_some(caller)
+    }
+
+    pub async fn verify(&'static self, request: &HeaderMap, now: Moment) -> Result<Arc<Caller>, Problem> {
+        if let Some(caller) = self.remembered(request, now) {
+            return Ok(caller);
+        }
+        let missing = || {
+            Problem::new(
+                StatusCode::UNAUTHORIZED,
+                "missing_token",
+                "This route needs `Authorization: Bearer <token>`.",
+            )
+        };
+        let token = bearer(request).ok_or_else(missing)?;
+        let header = jsonwebtoken::decode_header(token).ok().filter(|_| token.len() <= LONGEST_TOKEN);
+        let header = header.ok_or_else(|| invalid("is not a JWT of at most 16 KiB"))?;
+        let keys_version = self.keys_version();
+        let keys = match (header.alg, &self.secret, &self.jwks) {
+            (Algorithm::HS256, Some(secret), _) => vec![secret.clone()],
+            (Algorithm::RS256 | Algorithm::ES256, _, Some(jwks)) => {
+                Box::pin(jwks.find(header.alg, header.kid.as_deref())).await?
+            }
+            _ => return Err(invalid("is signed with an algorithm that is not accepted")),
+        };
+        let validation = Validation { algorithms: vec![header.alg], ..self.validation.clone() };
+        let attempts = keys.iter().map(|key| jsonwebtoken::decode::<Value>(token, key, &validation));
+        let claims = match attempts.reduce(Result::or) {
+            Some(Ok(token)) => token.claims,
+            Some(Err(error)) => return Err(invalid(complaint(error.kind()))),
+            None => return Err(invalid("is signed with an unknown key")),
+        };
+
+        let left = claims["exp"].as_f64().unwrap_or_default() - unix_time().as_secs_f64();
+        let left = Duration::try_from_secs_f64(left.min(1e9)).map_err(|_| invalid("has expired"))?;
+        // Without a subject, only the token itself says who is calling.
+        let subject =
+            if claims["sub"].is_null() { blake3::hash(token).to_string() } else { claims["sub"].to_string() };
+        let identity = format!("{} {subject}", claims["iss"]);
+        let caller = Arc::new(Caller { claims, identity, expires_at: Moment::now() + left, keys_version });
+        self.remembered.insert(token.into(), caller.clone());
+        Ok(caller)
+    }
+
+    fn keys_version(&self) -> u64 {
+        self.jwks.as_ref().map_or(0, Jwks::version)
+    }
+}
+
+/// An HS256 token that [`Tokens`] with the same settings accepts.
+pub fn sign(settings: &TokenSettings, mut claims: Map<String, Value>, life: Duration) -> Result<String> {
+    let key = EncodingKey::from_secret(secret(settings)?.context("LARDER_JWT_SECRET is not set")?)?;
+    claims.entry("exp").or_insert((unix_time() + life).as_secs().into());
+    for (name, setting) in [("iss", &settings.jwt_issuer), ("aud", &settings.jwt_audience)] {
+        given(setting).map(|value| claims.entry(name).or_insert(value.into()));
+    }
+    Ok(jsonwebtoken::encode(&Header::new(Algorithm::HS256), &claims, &key)?)
+}
+
+fn secret(settings: &TokenSettings) -> Result<Option<&[u8]>> {
+    let secret = settings.jwt_secret.as_deref().filter(|secret| !secret.is_empty());
+    ensure!(
+        secret.is_none_or(|secret| secret.len() >= SHORTEST_SECRET),
+        "LARDER_JWT_SECRET must have 32 bytes or more"
+    );
+    Ok(secret.map(str::as_bytes))
+}
+
+fn bearer(request: &HeaderMap) -> Option<&[u8]> {
+    let (scheme, token) = request.get(AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
+    scheme.eq_ignore_ascii_case(b"Bearer ").then(|| token.trim_ascii())
+}
+
+fn unix_time() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+fn invalid(complaint: &str) -> Problem {
+    Problem::new(StatusCode::UNAUTHORIZED, "invalid_token", format!("The token {complaint}."))
+}
+
+fn complaint(error: &ErrorKind) -> &'static str {
+    match error {
+        ErrorKind::ExpiredSignature => "has expired",
+        ErrorKind::ImmatureSignature => "is not valid yet",
+        ErrorKind::InvalidIssuer => "is from another issuer",
+        ErrorKind::InvalidAudience => "is for another audience",
+        ErrorKind::MissingRequiredClaim(_) => "lacks `exp`, `iss` or `aud`",
+        ErrorKind::InvalidSignature => "has a wrong signature",
+        _ => "is malformed",
+    }
+}
