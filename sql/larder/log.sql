@@ -1,31 +1,34 @@
 -- The change log. Creating any of this a second time would lock the log against writers,
--- so it is all skipped when the schema exists.
+-- so it is all skipped when the log exists.
+--
+-- The names repeat `larder` because a role of that name has this schema first on its search
+-- path, where they would hide the application's own tables.
 do $install$
 begin
   perform pg_advisory_xact_lock(hashtext('larder.install'));
-  if to_regclass('larder.log') is not null then
+  if to_regclass('larder.larder_log') is not null then
     return;
   end if;
 
   create schema if not exists larder;
 
   -- One row for each changed row. Null tags stand for every row of the table.
-  create unlogged table larder.log (
+  create unlogged table larder.larder_log (
     xid xid8 not null,
     old_tag bigint,
     new_tag bigint,
     relid oid not null
   );
-  create index on larder.log (xid);
+  create index on larder.larder_log (xid);
 
   -- Past snapshots. The oldest is the horizon: every commit that it cannot see is in the log.
-  create unlogged table larder.checkpoints (
+  create unlogged table larder.larder_checkpoints (
     taken_at timestamptz not null,
     snapshot pg_snapshot not null
   );
 
   -- One row. It is unlogged like the log, so a crash that empties one empties both.
-  create unlogged table larder.state (
+  create unlogged table larder.larder_state (
     epoch uuid not null,
     identity text not null,
     trusted_until timestamptz not null,
@@ -35,7 +38,7 @@ begin
 
   -- The Unix time at which the triggers stop logging. It is a sequence because writers must
   -- see its latest value whatever their isolation level, and take no predicate lock.
-  create sequence larder.lease;
+  create sequence larder.larder_lease;
 
   -- Default privileges must not let other roles read or forge the log.
   execute (

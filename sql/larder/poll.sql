@@ -10,19 +10,19 @@ language sql stable
 return concat_ws(' ',
   date_part('epoch', pg_postmaster_start_time())::numeric,
   current_database(),
-  pg_relation_filepath('larder.log'));
+  pg_relation_filepath('larder.larder_log'));
 
 -- The log rows that `until` sees and `since` did not. The upper bound keeps the scan away from
 -- the rows of transactions that are still open.
 create or replace function larder.changes(since pg_snapshot, until pg_snapshot)
-returns setof larder.log
+returns setof larder.larder_log
 language sql stable
 begin atomic
-  select * from larder.log
+  select * from larder.larder_log
   where xid >= pg_snapshot_xmax(since) and xid < pg_snapshot_xmax(until)
   union all
   select log.* from pg_snapshot_xip(since) as was_open (xid)
-  cross join lateral (select * from larder.log where xid = was_open.xid offset 0) as log
+  cross join lateral (select * from larder.larder_log where xid = was_open.xid offset 0) as log
   where pg_visible_in_snapshot(was_open.xid, until);
 end;
 
@@ -50,7 +50,7 @@ begin
   "position" := larder.position(until);
   select s.epoch, case when pg_snapshot_xmin(until) >= s.complete_from then 'live' else 'waiting' end
   into epoch, status
-  from larder.state s
+  from larder.larder_state s
   where s.identity = larder.identity() and clock_timestamp() < s.trusted_until
     and s.complete_from is not null;
   if status is distinct from 'live' then
@@ -60,7 +60,7 @@ begin
     return;
   end if;
 
-  select c.snapshot into oldest from larder.checkpoints c order by c.taken_at limit 1;
+  select c.snapshot into oldest from larder.larder_checkpoints c order by c.taken_at limit 1;
   horizon := larder.position(oldest);
   since := case when epoch = known_epoch then since_text::pg_snapshot else oldest end;
   select array_agg(c.relid), array_agg(c.old_tag), array_agg(c.new_tag)

@@ -4,10 +4,10 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp
 as $$
 begin
   if current_setting('larder.changed_' || tg_relid::text, true) is distinct from 'yes' then
-    insert into larder.log
+    insert into larder.larder_log
     select pg_current_xact_id(), 0, 0, tg_relid
     where set_config('larder.changed_' || tg_relid::text, 'yes', true) is not null
-      and date_part('epoch', now()) < pg_sequence_last_value('larder.lease');
+      and date_part('epoch', now()) < pg_sequence_last_value('larder.larder_lease');
   end if;
   return null;
 end
@@ -50,8 +50,8 @@ begin
     end;
   end if;
   -- Outside the block above, so that no subtransaction id is used.
-  if date_part('epoch', now()) < pg_sequence_last_value('larder.lease') then
-    insert into larder.log values (pg_current_xact_id(), before, after, tg_relid);
+  if date_part('epoch', now()) < pg_sequence_last_value('larder.larder_lease') then
+    insert into larder.larder_log values (pg_current_xact_id(), before, after, tg_relid);
   end if;
   return null;
 end
@@ -59,7 +59,7 @@ $body$, watched));
   end if;
   -- It runs as its owner, who must be able to write to the log for as long as the log exists.
   execute format('alter function larder.%I() owner to %s', logger,
-    (select relowner::regrole from pg_class where oid = 'larder.log'::regclass));
+    (select relowner::regrole from pg_class where oid = 'larder.larder_log'::regclass));
   -- Creating a partition copies the trigger, which needs this right.
   execute format('grant execute on function larder.%I() to public', logger);
 

@@ -10,11 +10,11 @@ declare
 begin
   perform pg_advisory_xact_lock(hashtext('larder.state'));
   renewed_at := clock_timestamp();
-  perform setval('larder.lease', date_part('epoch', renewed_at + '15 minutes')::bigint);
+  perform setval('larder.larder_lease', date_part('epoch', renewed_at + '15 minutes')::bigint);
 
   -- A new epoch is completed by a second call, whose transaction id is newer than that of
   -- every writer that saw the old lease.
-  update larder.state
+  update larder.larder_state
   set trusted_until = renewed_at + '10 minutes',
       complete_from = coalesce(complete_from, pg_current_xact_id())
   where identity = larder.identity() and clock_timestamp() < trusted_until;
@@ -23,12 +23,12 @@ begin
   end if;
 
   perform pg_advisory_xact_lock(hashtext('larder.checkpoints'));
-  delete from larder.state where true;
-  delete from larder.checkpoints where true;
+  delete from larder.larder_state where true;
+  delete from larder.larder_checkpoints where true;
   -- A restore brings rows from another server's future, which pruning would never reach.
-  delete from larder.log where xid >= pg_snapshot_xmax(pg_current_snapshot());
-  insert into larder.checkpoints values (renewed_at, before);
-  insert into larder.state
+  delete from larder.larder_log where xid >= pg_snapshot_xmax(pg_current_snapshot());
+  insert into larder.larder_checkpoints values (renewed_at, before);
+  insert into larder.larder_state
   values (gen_random_uuid(), larder.identity(), renewed_at + '10 minutes', null);
 end
 $$;
@@ -38,7 +38,7 @@ create or replace function larder.prune(keep interval default '5 minutes') retur
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 as $$
 declare
-  horizon larder.checkpoints;
+  horizon larder.larder_checkpoints;
   deleted bigint;
 begin
   -- A serializable reader of the log can abort a writer, and a snapshot counts its own
@@ -51,15 +51,15 @@ begin
     return 0;
   end if;
 
-  insert into larder.checkpoints
+  insert into larder.larder_checkpoints
   select clock_timestamp(), pg_current_snapshot()
   where not exists (
-    select from larder.checkpoints where taken_at > clock_timestamp() - least(keep, '20 seconds'));
+    select from larder.larder_checkpoints where taken_at > clock_timestamp() - least(keep, '20 seconds'));
 
-  select * into horizon from larder.checkpoints
+  select * into horizon from larder.larder_checkpoints
   where taken_at <= clock_timestamp() - keep order by taken_at desc limit 1;
-  delete from larder.checkpoints where taken_at < horizon.taken_at;
-  delete from larder.log
+  delete from larder.larder_checkpoints where taken_at < horizon.taken_at;
+  delete from larder.larder_log
   where xid < pg_snapshot_xmax(horizon.snapshot) and pg_visible_in_snapshot(xid, horizon.snapshot);
   get diagnostics deleted = row_count;
   return deleted;
@@ -69,9 +69,9 @@ $$;
 -- On a first install no trigger exists yet, so no older transaction has anything to log.
 do $$
 begin
-  if pg_sequence_last_value('larder.lease') is null then
+  if pg_sequence_last_value('larder.larder_lease') is null then
     perform larder.renew();
-    update larder.state set complete_from = '0' where true;
+    update larder.larder_state set complete_from = '0' where true;
   end if;
 end
 $$;

@@ -4,7 +4,7 @@
 --
 -- Object 0 stands for what every route depends on: roles, operators, casts and settings.
 with search_path as (
-  select array(select oid from pg_namespace where nspname = any(current_schemas(false))) as schemas
+  select array(select to_regnamespace(quote_ident(name))::oid from unnest(current_schemas(false)) name) as schemas
 )
 select object, bit_xor(hashtextextended(version, 0))
 from (

@@ -32,7 +32,7 @@ pub struct PollNow;
 
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Register(pub Weak<SchemaWatch>);
+pub struct Register(pub Vec<Weak<SchemaWatch>>);
 
 #[derive(Message)]
 #[rtype(result = "()")]
@@ -230,8 +230,8 @@ impl Handler<PollNow> for ChangeFeed {
 impl Handler<Register> for ChangeFeed {
     type Result = ();
 
-    fn handle(&mut self, Register(watch): Register, _: &mut Context<Self>) {
-        self.new_watches.push(watch);
+    fn handle(&mut self, Register(watches): Register, _: &mut Context<Self>) {
+        self.new_watches.extend(watches);
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the `ChangeFeed` actor publishes, and the one wait that requests make on it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use actix::{Actor, Addr};
@@ -9,7 +9,7 @@ use arc_swap::ArcSwapOption;
 use tokio::sync::Notify;
 
 use super::actor::{ChangeFeed, PollNow, Reconnect, Register};
-use super::{Era, SchemaWatch, Versions};
+use super::{Era, SchemaWatch};
 use crate::clock::{AtomicMoment, Moment};
 use crate::metrics::Metrics;
 use crate::postgres::{Connector, Database};
@@ -111,11 +111,10 @@ impl Feed {
         self.published.era.load_full()
     }
 
-    /// Has each poll from the next one on check these versions.
-    pub fn watch(&self, era: &Arc<Era>, versions: Versions) -> Arc<SchemaWatch> {
-        let watch = Arc::new(SchemaWatch::new(era.clone(), versions));
-        self.actor.do_send(Register(Arc::downgrade(&watch)));
-        watch
+    /// Has each poll that begins from now on check these watches.
+    pub async fn register(&self, watches: Vec<Weak<SchemaWatch>>) {
+        // If the actor has died they stay unchecked, and so never hold.
+        let _ = self.actor.send(Register(watches)).await;
     }
 
     /// Returns after some watch has broken.

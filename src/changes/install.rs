@@ -82,11 +82,11 @@ pub async fn install(
 pub async fn uninstall(client: &Client) -> Result<()> {
     const DROPS: &str = "select tgrelid::regclass::text, format('drop trigger if exists %I on %s', tgname, tgrelid::regclass) \
          from pg_trigger t join pg_proc p on p.oid = tgfoid join pg_namespace n on n.oid = pronamespace \
-         where nspname = 'larder' and tgparentid = 0";
+         where nspname = 'larder' and prosrc like '%larder.larder_log%' and tgparentid = 0";
     for row in client.query_typed(DROPS, &[]).await.map_err(|error| anyhow!(describe(&error)))? {
         patiently(client, row.get(0), row.get(1)).await?;
     }
-    patiently(client, "the larder schema", "drop schema if exists larder cascade").await
+    patiently(client, "the larder schema", include_str!("../../sql/larder/uninstall.sql")).await
 }
 
 /// Runs `sql` as one transaction, trying again while `subject` is locked.

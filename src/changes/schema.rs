@@ -60,7 +60,8 @@ pub struct SchemaWatch {
 }
 
 impl SchemaWatch {
-    pub(super) fn new(era: Arc<Era>, versions: Versions) -> Self {
+    /// It holds once it has been registered with the feed, and a poll has checked it.
+    pub fn new(era: Arc<Era>, versions: Versions) -> Self {
         Self { era, versions, state: AtomicU8::new(UNCHECKED) }
     }
 

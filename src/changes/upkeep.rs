@@ -34,7 +34,7 @@ async fn round(connector: &Connector) -> Result<i64, Failure> {
     let session = connector.session(None).await?;
     call(&session, "larder.renew()").await?;
     call(&session, "larder.prune()").await?;
-    Ok(session.query_typed_one("select pg_total_relation_size('larder.log')", &[]).await?.get(0))
+    Ok(session.query_typed_one("select pg_total_relation_size('larder.larder_log')", &[]).await?.get(0))
 }
 
 /// Calls one of the log's functions in a transaction of its own, whatever the session's defaults.

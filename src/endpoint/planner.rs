@@ -10,6 +10,7 @@ use tracing::{info, warn};
 
 use super::{Endpoint, Plan, Shared, Verdict};
 use crate::cache::Cache;
+use crate::changes::SchemaWatch;
 use crate::clock::Moment;
 use crate::inspect::{Flaw, Subject, inspect};
 use crate::metrics::Metrics;
@@ -73,12 +74,12 @@ impl Planner {
                     for (endpoint, flaw) in outdated.iter().zip(flaws) {
                         let (route, error) =
                             (&endpoint.0.definition.pattern, flaw.map(|flaw| flaw.to_string()));
-                        if error.is_some() {
-                            warn!(
-                                route,
-                                error, "the route does not fit the schema any more; run `larder check`"
-                            );
-                        }
+                        let advice = if error.is_some() {
+                            "the route does not fit the schema any more; run `larder check`"
+                        } else {
+                            "the route's schema keeps changing, or LARDER_FEED_URL has another role or database"
+                        };
+                        warn!(route, error, "{advice}");
                     }
                 }
                 Err(error) if is_worth_telling => {
@@ -108,11 +109,12 @@ impl Planner {
                 shared.plan.load().as_ref().is_some_and(|old| Arc::ptr_eq(&old.schema.era, &era));
             let floor = if is_after_ddl { era.position() } else { 0 };
             let planned = finding.map(|finding| {
-                let schema = feed.watch(&era, finding.versions.clone());
+                let schema = Arc::new(SchemaWatch::new(era.clone(), finding.versions.clone()));
                 plans.push((shared, Plan::new(&shared.definition, finding, schema, floor)));
             });
             flaws.push(planned.err());
         }
+        feed.register(plans.iter().map(|(_, plan)| Arc::downgrade(&plan.schema)).collect()).await;
         feed.catch_up_within(Moment::now(), POLL_PATIENCE).await;
 
         if !plans.is_empty() {

@@ -13,7 +13,7 @@ use nix::unistd::User;
 
 use super::process::{Process, Signal, find_program, free_port, unprivileged};
 
-/// A Postgres server on a free loopback port, with the superuser `larder`. Dropping it stops it.
+/// A Postgres server on a free loopback port, with the superuser `postgres`. Dropping it stops it.
 pub struct Postgres {
     process: Option<Process>,
     folder: PathBuf,
@@ -34,7 +34,7 @@ impl Postgres {
                 server
                     .command("initdb")?
                     .args([
-                        "--username=larder",
+                        "--username=postgres",
                         "--auth=password",
                         "--encoding=UTF8",
                         "--locale=C",
@@ -142,7 +142,7 @@ impl Postgres {
 
     /// The URL of the database `postgres`, as the superuser.
     pub fn url(&self) -> String {
-        format!("postgres://larder:{}@127.0.0.1:{}/postgres", self.password, self.port)
+        format!("postgres://postgres:{}@127.0.0.1:{}/postgres", self.password, self.port)
     }
 
     /// The data directory.

@@ -7,4 +7,4 @@ select id, name, cuisine, district
 from kitchens
 where id > :after
 order by id
-limit least(:limit, 100);
+limit least(:limit::page_size, 100);

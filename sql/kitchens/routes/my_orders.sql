@@ -7,4 +7,4 @@ select id, kitchen_id, request_id, placed_at, total_cents, items
 from receipts
 where customer_id = :auth.sub and id < coalesce(:before, 9223372036854775807)
 order by id desc
-limit least(:limit, 100);
+limit least(:limit::page_size, 100);
