@@ -39,7 +39,7 @@ groups:
         labels: {severity: page}
         annotations:
           summary: Larder is refusing {{ $labels.kind }}s to protect Postgres
-          description: "{{ $value | humanize }} queries a second find no connection, and their requests get a 503."
+          description: '{{ $value | printf "%.1f" }} queries a second find no connection, and their requests get a 503.'
           runbook_url: "{{ $externalLabels.larder_docs }}/runbooks/shedding.md"
 
       - alert: LarderPoolFull
@@ -48,7 +48,7 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: Queries wait for a Postgres connection on {{ $labels.instance }}
-          description: "{{ $value | humanize }} wait on average. Misses and writes are slower, and more load will be shed."
+          description: '{{ $value | printf "%.1f" }} wait on average. Misses and writes are slower, and more load will be shed.'
           runbook_url: "{{ $externalLabels.larder_docs }}/runbooks/pool-full.md"
 
   - name: larder-redis
@@ -75,7 +75,7 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "Redis calls keep failing on {{ $labels.instance }}: {{ $labels.kind }}"
-          description: "{{ $value | humanize }} fail a second, probes included. Requests are answered without Redis."
+          description: '{{ $value | printf "%.1f" }} fail a second, probes included. Requests are answered without Redis.'
           runbook_url: "{{ $externalLabels.larder_docs }}/runbooks/cache-errors.md"
 
       - alert: LarderBreakerFlapping

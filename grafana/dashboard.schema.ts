@@ -17,7 +17,9 @@ type Panel<Type, Options, Custom> = Omit<grafana.Panel, "type" | "options" | "ta
   description: string;
   options?: Partial<Options>;
   targets: Query[];
-  fieldConfig: grafana.FieldConfigSource<Custom> & { defaults: { unit: string } };
+  fieldConfig: Omit<grafana.FieldConfigSource, "defaults"> & {
+    defaults: Omit<grafana.FieldConfig, "custom"> & { unit: string; custom?: Custom };
+  };
 };
 
 export type Dashboard = Json<
