@@ -8,7 +8,7 @@ begin
   for routine in
     select oid from pg_proc
     where pronamespace = to_regnamespace('larder')
-      and (prosrc like '%larder.larder_log%'
+      and (prosrc like '%larder.larder_%'
         or proname in ('position', 'changes') and proargtypes[0] = 'pg_snapshot'::regtype
         or proname = 'identity' and prosqlbody is not null and pronargs = 0)
   loop

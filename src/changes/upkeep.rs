@@ -20,21 +20,23 @@ const DEADLINE: Duration = Duration::from_secs(120);
 pub async fn keep_up(connector: Arc<Connector>, feed: Arc<Feed>, metrics: Arc<Metrics>) {
     sleep(FIRST_DELAY).await;
     loop {
-        if feed.era().is_some_and(|era| era.log != LogState::Missing) {
-            match timeout(DEADLINE, round(&connector)).await.unwrap_or(Err(Failure::Timeout)) {
-                Ok(bytes) => metrics.log_bytes.set(bytes),
-                Err(error) => warn!(%error, "cannot renew and prune the change log"),
-            }
+        if feed.era().is_some_and(|era| era.log != LogState::Missing)
+            && let Err(error) =
+                timeout(DEADLINE, round(&connector, &metrics)).await.unwrap_or(Err(Failure::Timeout))
+        {
+            warn!(%error, "cannot renew and prune the change log");
         }
         sleep(INTERVAL).await;
     }
 }
 
-async fn round(connector: &Connector) -> Result<i64, Failure> {
+async fn round(connector: &Connector, metrics: &Metrics) -> Result<(), Failure> {
     let session = connector.session(None).await?;
+    // First, because the size matters most when pruning fails.
+    let size = session.query_typed_one("select pg_total_relation_size('larder.larder_log')", &[]).await?;
+    metrics.log_bytes.set(size.get(0));
     call(&session, "larder.renew()").await?;
-    call(&session, "larder.prune()").await?;
-    Ok(session.query_typed_one("select pg_total_relation_size('larder.larder_log')", &[]).await?.get(0))
+    Ok(call(&session, "larder.prune()").await?)
 }
 
 /// Calls one of the log's functions in a transaction of its own, whatever the session's defaults.

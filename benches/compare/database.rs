@@ -1,0 +1,102 @@
+//! Work that reaches Postgres, and what the change log costs it.
+
+use std::fs;
+use std::process::Command;
+use std::time::Instant;
+
+use crate::outages::tps;
+use crate::peers;
+use crate::race::{median, race, rounds};
+use crate::reads::{larder_in, peer_in};
+use crate::report::{Report, Target};
+use crate::stage::*;
+use crate::support::*;
+use crate::wrk::{Request, setting};
+
+pub fn uncached(stage: &mut Stage, report: &mut Report) {
+    let (app, direct) = (stage.larder(&[]), peers::handler(stage, "direct"));
+    let reads = race(
+        stage,
+        [
+            peer_in("actix-web, straight to Postgres", &direct, &menus(MENUS)),
+            larder_in("Larder, uncached", &app, &menus("/uncached/{id}")),
+            larder_in("Larder, misses stored in both tiers", &app, &menus("/distinct/{id}?n={n}")),
+        ],
+    );
+    let writes: Vec<Request> =
+        menus("/write/{id}01").into_iter().map(|request| Request { method: "POST", ..request }).collect();
+    let writes = race(
+        stage,
+        [peer_in("actix-web, writes", &direct, &writes), larder_in("Larder, writes", &app, &writes)],
+    );
+    report.table("To Postgres", &[&reads[..], &writes].concat());
+    report.ratio("Uncached reads, against a hand-written handler", &reads[1], &reads[0], 0.9);
+    report.ratio("Misses, against a hand-written handler", &reads[2], &reads[0], 0.7);
+    report.ratio("Writes, against a hand-written handler", &writes[1], &writes[0], 0.9);
+    stage.reset_redis();
+    stage.world.db.run("vacuum analyze menu_items");
+}
+
+fn millis(work: impl FnOnce()) -> f64 {
+    let began = Instant::now();
+    work();
+    began.elapsed().as_secs_f64() * 1000.0
+}
+
+/// The median of the second table's figure, over the median of the first's.
+fn watched_over_plain(figure: impl Fn(&str) -> f64) -> (f64, f64) {
+    let (plain, watched) = (0..rounds()).map(|_| (figure("plain"), figure("watched"))).unzip();
+    let plain = median(plain);
+    (median(watched) / plain, plain)
+}
+
+pub fn triggers(stage: &mut Stage, report: &mut Report) {
+    let (world, db) = (&stage.world, &stage.world.db);
+    db.run(
+        "create table plain (id int primary key, grp int not null, v int not null);
+         insert into plain select n, n / 20, 0 from generate_series(1, 200000) n;
+         create table watched (like plain including all); insert into watched table plain; select larder.watch('watched', 'grp')",
+    );
+    db.run("select larder.renew()");
+    db.run("vacuum analyze plain, watched");
+    db.run("checkpoint");
+    let (ratio, plain) = watched_over_plain(|table| {
+        let script = world.path("pgbench.sql");
+        fs::write(
+            &script,
+            format!("\\set id random(1, 200000)\nupdate {table} set v = v + 1 where id = :id;"),
+        )
+        .unwrap();
+        let mut pgbench = Command::new("taskset");
+        pgbench.args(["-c", "1"]).arg(Postgres::program("pgbench").unwrap());
+        pgbench
+            .args(["-n", "-c", "8", "-T", &setting("BENCH_SECONDS", 3).to_string(), "-f"])
+            .arg(script)
+            .arg(world.postgres.url());
+        tps(&succeeds(&mut pgbench))
+    });
+    report.figure("Single-row updates without triggers", plain, "/s", Target::None);
+    report.figure("Single-row updates on a watched table, against that", ratio, "x", Target::AtLeast(0.8));
+
+    let (ratio, _) = watched_over_plain(|table| {
+        db.run(&format!("vacuum {table}"));
+        millis(|| drop(db.run(&format!("update {table} set v = v + 1"))))
+    });
+    report.figure("Time of a 200,000-row update on a watched table", ratio, "x", Target::AtMost(2.5));
+
+    // Each confirmed read follows a commit, so its poll reads the log and the catalog.
+    let (app, open) = (stage.larder(&[]), world.connect());
+    open.run("begin; insert into larder.larder_log select pg_current_xact_id(), n, n, 1 from generate_series(1, 1000000) n");
+    let poll = |_| {
+        db.run("update watched set v = v + 1 where id = 1");
+        millis(|| assert_eq!(app.get_with(MENU, &[("cache-control", "no-cache")]).status, 200))
+    };
+    let took = median((0..500).map(poll).collect());
+    report.figure(
+        "A request and its poll, with a million log rows held open",
+        took,
+        " ms",
+        Target::AtMost(1.0),
+    );
+    open.run("rollback");
+}

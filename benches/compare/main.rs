@@ -1,0 +1,72 @@
+//! `cargo bench [SECTION...]`: the release binary beside its peers. `docs/benchmarks.md` has the method.
+
+#[allow(dead_code, unused_imports)]
+#[path = "../../tests/suite/support/mod.rs"]
+mod support;
+
+mod database;
+mod footprint;
+mod handlers;
+mod outages;
+mod peers;
+mod race;
+mod reads;
+mod report;
+mod stage;
+mod wrk;
+
+use std::env;
+use std::process::Command;
+
+use report::Report;
+use stage::Stage;
+use support::{repository, succeeds};
+
+/// The same as the binary's, so that the hand-written handlers are not at a disadvantage.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+type Section = fn(&mut Stage, &mut Report);
+
+const SECTIONS: [(&str, Section); 13] = [
+    ("hits", reads::hits),
+    ("variants", reads::variants),
+    ("sizes", reads::sizes),
+    ("redis", reads::from_redis),
+    ("churn", reads::churn),
+    ("uncached", database::uncached),
+    ("outage", outages::throughput),
+    ("breaker", outages::timings),
+    ("sentinel", outages::sentinel),
+    ("overload", outages::overload),
+    ("footprint", footprint::memory_and_start),
+    ("instances", footprint::instances),
+    ("triggers", database::triggers),
+];
+
+fn main() {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    if let [command, kind, port] = arguments.as_slice()
+        && command == "handler"
+    {
+        return handlers::serve(kind, port.parse().unwrap());
+    }
+    // `cargo test --all-targets` runs this too, without the flag and without optimisation.
+    if !arguments.iter().any(|argument| argument == "--bench") {
+        return;
+    }
+    let chosen: Vec<&String> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
+    let names = SECTIONS.map(|(name, _)| name);
+    assert!(chosen.iter().all(|name| names.contains(&name.as_str())), "the sections are {names:?}");
+
+    assert!(Command::new(repository("scripts/install")).arg("bench").status().unwrap().success());
+    // Every server inherits this core. The load comes from the other.
+    succeeds(Command::new("taskset").args(["-pc", "0", &std::process::id().to_string()]));
+    let (mut stage, mut report) = (Stage::new(), Report::default());
+    for (name, section) in SECTIONS {
+        if chosen.is_empty() || chosen.iter().any(|chosen| *chosen == name) {
+            section(&mut stage, &mut report);
+        }
+    }
+    report.finish();
+}

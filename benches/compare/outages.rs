@@ -1,0 +1,247 @@
+//! Redis dead or frozen, and Postgres overloaded.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::peers;
+use crate::race::{median, megabytes, race, rounds};
+use crate::reads::{larder_in, peer_in};
+use crate::report::{Report, Target};
+use crate::stage::*;
+use crate::support::*;
+use crate::wrk::{Load, Request};
+
+/// Milliseconds until `condition` holds.
+fn time_until(mut condition: impl FnMut() -> bool) -> f64 {
+    let began = Instant::now();
+    while !condition() {
+        assert!(began.elapsed() < Duration::from_secs(60));
+        thread::sleep(Duration::from_millis(1));
+    }
+    began.elapsed().as_secs_f64() * 1000.0
+}
+
+fn worst(values: impl IntoIterator<Item = f64>) -> f64 {
+    values.into_iter().fold(0.0, f64::max)
+}
+
+pub fn throughput(stage: &mut Stage, report: &mut Report) {
+    let (app, direct, express, requests) =
+        (stage.larder(&[]), peers::handler(stage, "direct"), peers::express(stage), menus(MENUS));
+    let load = Load::new(app.port, requests.clone());
+    load.run();
+    let warm = app.queries();
+
+    stage.world.redis.process().unwrap().signal(Signal::SIGSTOP);
+    app.await_breaker("open");
+    let frozen = race(
+        stage,
+        [
+            larder_in("Larder, Redis frozen", &app, &requests),
+            peer_in("Express, Redis frozen", &express, &requests),
+        ],
+    );
+    stage.world.redis.kill();
+    let dead = race(
+        stage,
+        [
+            larder_in("Larder, Redis dead", &app, &requests),
+            peer_in("Express, Redis dead", &express, &requests),
+            peer_in("actix-web, straight to Postgres", &direct, &requests),
+        ],
+    );
+    let after_outage = app.queries();
+    stage.world.redis.start_again().unwrap();
+    load.run();
+    app.await_breaker("closed");
+
+    report.table("Without Redis, warm memory", &[&dead[..], &frozen].concat());
+    report.ratio("Redis dead, against the straight-to-Postgres handler", &dead[0], &dead[2], 4.0);
+    report.ratio("Redis dead, against Express", &dead[0], &dead[1], 10.0);
+    report.ratio("Redis frozen, against Redis dead", &frozen[0], &dead[0], 0.95);
+    report.figure(
+        "Route queries that the outage added",
+        (after_outage - warm) / warm * 100.0,
+        "%",
+        Target::AtMost(10.0),
+    );
+    report.figure(
+        "Route queries that the recovery added",
+        (app.queries() - after_outage) / warm * 100.0,
+        "%",
+        Target::AtMost(10.0),
+    );
+    stage.reset_redis();
+}
+
+pub fn timings(stage: &mut Stage, report: &mut Report) {
+    let app = stage.larder(&[]);
+    let cold = || {
+        let began = Instant::now();
+        let reply = Request::get("/distinct/1001?n={n}").send(app.port);
+        (began.elapsed().as_secs_f64() * 1000.0, reply.header("cache-status").ends_with("breaker-open"))
+    };
+    let plain = median((0..200).map(|_| cold().0).collect());
+    let is_cached = |cache: &str| app.get(MENU).cache() == cache;
+    let (samples, mut opens, mut closes) = (Mutex::new(Vec::new()), Vec::new(), Vec::new());
+    for round in 0..rounds() * 2 {
+        let sample = |_| {
+            let took = cold();
+            samples.lock().push(took);
+            thread::sleep(Duration::from_millis(2));
+        };
+        app.warm(MENU);
+        under_load(round % 2 * 2, sample, || {
+            stage.world.redis.process().unwrap().signal(Signal::SIGSTOP);
+            opens.push(time_until(|| is_cached("BYPASS")));
+            throughout(300, || ());
+        });
+        stage.world.redis.process().unwrap().signal(Signal::SIGCONT);
+        closes.push(time_until(|| is_cached("HIT")));
+        stage.world.redis.kill();
+        opens.push(time_until(|| is_cached("BYPASS")));
+        stage.world.redis.start_again().unwrap();
+        closes.push(time_until(|| is_cached("HIT")));
+    }
+    let samples = samples.into_inner();
+    let while_open = samples.iter().filter(|(_, is_open)| *is_open).map(|(took, _)| *took).collect();
+    report.figure(
+        "Redis frozen: slowest request, over a plain miss",
+        worst(samples.iter().map(|(took, _)| *took)) - plain,
+        " ms",
+        Target::AtMost(100.0),
+    );
+    report.figure(
+        "Breaker open: median request, over a plain miss",
+        median(while_open) - plain,
+        " ms",
+        Target::AtMost(1.0),
+    );
+    report.figure(
+        "From Redis dying or freezing to BYPASS, at worst",
+        worst(opens),
+        " ms",
+        Target::AtMost(500.0),
+    );
+    report.figure("From Redis returning to HIT, at worst", worst(closes), " ms", Target::AtMost(1000.0));
+
+    let proxy = Proxy::to(stage.world.redis.port());
+    let app = stage
+        .larder(&[("REDIS_URL", &format!("redis://127.0.0.1:{}", proxy.port)), ("LARDER_MEMORY_MB", "0")]);
+    let resumes = (0..rounds()).map(|_| {
+        app.warm(MENU);
+        proxy.silence_open_connections();
+        time_until(|| app.get(MENU).cache() == "HIT")
+    });
+    report.figure(
+        "From connections dropping bytes to HIT, at worst",
+        worst(resumes),
+        " ms",
+        Target::AtMost(2000.0),
+    );
+    stage.reset_redis();
+}
+
+pub fn sentinel(stage: &mut Stage, report: &mut Report) {
+    let resume = |freeze: bool| {
+        let mut group = SentinelGroup::start();
+        let app = stage.larder(&[("REDIS_URL", &group.url()), ("LARDER_MEMORY_MB", "0")]);
+        app.warm(MENU);
+        let old = group.master();
+        if freeze {
+            group.node(old).process().unwrap().signal(Signal::SIGSTOP)
+        } else {
+            group.node(old).kill()
+        }
+        time_until(|| group.master() != old);
+        time_until(|| app.get(MENU).cache() == "HIT")
+    };
+    report.figure(
+        "From a sentinel's promotion to HIT, first sentinel silent",
+        worst([false, true].map(resume)),
+        " ms",
+        Target::AtMost(2000.0),
+    );
+}
+
+/// A query that takes 50 ms, on keys that never repeat.
+pub fn overload(stage: &mut Stage, report: &mut Report) {
+    let app = stage.larder(&[]);
+    let crowd: Vec<_> = (0..1000).map(|_| raw_get(app.port, "/slow/0")).collect();
+    assert!(crowd.into_iter().all(|stream| read_all(stream).contains("200 OK")));
+    report.figure(
+        "Queries for 1,000 concurrent requests on a cold key",
+        app.queries(),
+        "",
+        Target::AtMost(1.0),
+    );
+
+    let mut pgbench = std::process::Command::new(Postgres::program("pgbench").unwrap());
+    std::fs::write(stage.world.path("slow.sql"), "select slowly()").unwrap();
+    pgbench
+        .args(["-n", "-c", "16", "-T", "3", "-f"])
+        .arg(stage.world.path("slow.sql"))
+        .arg(stage.world.postgres.url());
+    let capacity = tps(&succeeds(&mut pgbench));
+    let flood = Load {
+        connections: 1200,
+        pause_ms: 300,
+        seconds: 10,
+        ..Load::new(app.port, vec![Request::get("/slow/{n}")])
+    };
+    Load { seconds: 3, ..flood.clone() }.run();
+    let memory = megabytes(app.process.id());
+
+    app.warm(MENU);
+    let (hits, refusals, failed_orders) = (Mutex::new(Vec::new()), Mutex::new(Vec::new()), Mutex::new(0.0));
+    let customer = |_| {
+        hits.lock().push(time_until(|| app.get(MENU).cache() == "HIT"));
+        let order = json!({"request_id": fastrand::u64(..), "kitchen_id": 7, "items": [{"item_id": 71, "quantity": 1}]});
+        *failed_orders.lock() +=
+            f64::from(app.call("1", "POST", "/v1/orders", &order.to_string()).status != 201);
+        let began = Instant::now();
+        if Request::get("/slow/{n}").send(app.port).status == 503 {
+            refusals.lock().push(began.elapsed().as_secs_f64() * 1000.0);
+        }
+        thread::sleep(Duration::from_millis(20));
+    };
+    let outcome = under_load(1, customer, || flood.run());
+    let recovery = time_until(|| {
+        app.metric("larder_db_pool_waiting") == 0.0 && Request::get("/slow/{n}").send(app.port).status == 200
+    });
+
+    report.figure(
+        "Overload: offered load, against what 16 connections can serve",
+        outcome.requests / outcome.seconds / capacity,
+        "x",
+        Target::AtLeast(10.0),
+    );
+    report.figure(
+        "Overload: 200s, against that capacity",
+        (outcome.requests - outcome.refused) / outcome.seconds / capacity * 100.0,
+        "%",
+        Target::AtLeast(90.0),
+    );
+    report.figure("Overload: median time of a 503", median(refusals.into_inner()), " ms", Target::None);
+    report.figure("Overload: median time of a hit", median(hits.into_inner()), " ms", Target::None);
+    report.figure("Overload: orders refused", failed_orders.into_inner(), "", Target::AtMost(0.0));
+    report.figure(
+        "Overload: growth of memory over 10 s, new entries included",
+        megabytes(app.process.id()) - memory,
+        " MB",
+        Target::AtMost(10.0),
+    );
+    report.figure(
+        "Overload: from its end to an empty queue and a 200",
+        recovery,
+        " ms",
+        Target::AtMost(1000.0),
+    );
+}
+
+/// The rate that pgbench printed.
+pub fn tps(printed: &str) -> f64 {
+    printed.split("tps = ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
+}

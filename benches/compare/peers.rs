@@ -1,0 +1,76 @@
+//! The other servers, each set up for the most that one core can give.
+
+use std::env;
+
+use crate::stage::{Stage, menu_sql};
+use crate::support::*;
+
+/// One of the servers in `handlers.rs`.
+pub fn handler(stage: &Stage, kind: &str) -> Tool {
+    let program = env::current_exe().unwrap();
+    with_urls(stage, &[program.to_str().unwrap(), "handler", kind, "{port}"])
+}
+
+pub fn express(stage: &Stage) -> Tool {
+    let (modules, server) =
+        (repository("target/express/node_modules"), repository("benches/compare/express.js"));
+    let modules = format!("NODE_PATH={}", modules.display());
+    with_urls(
+        stage,
+        &["NODE_ENV=production", &modules, "node", server.to_str().unwrap(), "{port}", &menu_sql("$1")],
+    )
+}
+
+fn with_urls(stage: &Stage, command: &[&str]) -> Tool {
+    let urls = [
+        format!("DATABASE_URL={}", stage.world.postgres.url()),
+        format!("REDIS_URL={}", stage.world.redis.url()),
+    ];
+    Tool::start("env", &[], &[&[urls[0].as_str(), &urls[1]], command].concat())
+}
+
+/// `sendfile` pays for large files and costs for small ones, so it is on only for large ones.
+pub fn nginx(origin: &Tool, ttl: &str) -> Tool {
+    Tool::nginx(&format!(
+        "keepalive_requests 100000000; tcp_nodelay on; open_file_cache max=25000 inactive=10m; open_file_cache_valid 10m;
+         proxy_cache_path {{folder}}/cache keys_zone=all:20m use_temp_path=off;
+         upstream origin {{ server 127.0.0.1:{}; keepalive 64; keepalive_requests 100000000; }}
+         proxy_http_version 1.1; proxy_set_header Connection ''; proxy_buffer_size 8k;
+         proxy_cache all; proxy_cache_valid 200 {ttl}; proxy_cache_use_stale updating;
+         server {{ listen 127.0.0.1:{{port}} backlog=4096;
+           location / {{ proxy_pass http://origin; }}
+           location ~ ^/sized/..... {{ proxy_pass http://origin; sendfile on; tcp_nopush on; }} }}",
+        origin.port
+    ))
+}
+
+pub fn varnish(origin: &Tool, ttl: &str) -> Tool {
+    let (backend, ttl) = (format!("127.0.0.1:{}", origin.port), format!("default_ttl={ttl}"));
+    // No grace, so that the TTL is the bound on staleness, as it is for nginx.
+    let tuning = [
+        &ttl,
+        "default_grace=0",
+        "thread_pools=1",
+        "thread_pool_min=100",
+        "vsl_mask=-ReqHeader,-RespHeader,-ReqUnset,-RespUnset,-VCL_call,-VCL_return,-Timestamp",
+    ];
+    let mut arguments = vec![
+        "-F",
+        "-j",
+        "none",
+        "-T",
+        "none",
+        "-n",
+        "{folder}/state",
+        "-a",
+        "127.0.0.1:{port}",
+        "-b",
+        &backend,
+        "-s",
+        "malloc,256m",
+    ];
+    arguments.extend(tuning.iter().flat_map(|setting| ["-p", setting]));
+    let varnish = Tool::start("varnishd", &[], &arguments);
+    eventually("Varnish answers", || try_get(&varnish.url("/")).is_ok());
+    varnish
+}

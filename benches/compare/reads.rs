@@ -1,0 +1,237 @@
+//! Cached reads.
+
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use jsonwebtoken::jwk::Jwk;
+use jsonwebtoken::{Algorithm, EncodingKey, Header};
+use parking_lot::Mutex;
+
+use crate::peers;
+use crate::race::{Contender, Figures, contender, measure, race};
+use crate::report::{Report, Target};
+use crate::stage::*;
+use crate::support::*;
+use crate::wrk::{Load, Request, leave_the_servers_core};
+
+pub fn larder_in(name: &str, app: &App, requests: &[Request]) -> Contender {
+    contender(name, &app.process, app.port, requests)
+}
+
+pub fn peer_in(name: &str, peer: &Tool, requests: &[Request]) -> Contender {
+    contender(name, &peer.process, peer.port, requests)
+}
+
+pub fn hits(stage: &mut Stage, report: &mut Report) {
+    let (app, origin, requests) = (stage.larder(&[]), peers::handler(stage, "direct"), menus(MENUS));
+    let (nginx, varnish) = (peers::nginx(&origin, "1h"), peers::varnish(&origin, "3600"));
+    let (express, fixed) = (peers::express(stage), peers::handler(stage, "fixed"));
+    let all = race(
+        stage,
+        [
+            peer_in("actix-web, fixed bytes", &fixed, &requests),
+            larder_in("Larder", &app, &requests),
+            peer_in("nginx", &nginx, &requests),
+            peer_in("Varnish", &varnish, &requests),
+            peer_in("Express and ioredis", &express, &requests),
+        ],
+    );
+    report.table("Hits on 1,000 menus of 4 KB", &all);
+    report.chart("Hits a second on one core: 1,000 menus of 4 KB", &all);
+    let [fixed, larder, nginx, varnish, express] = &all;
+    report.ratio("Hits, against Varnish", larder, varnish, 2.0);
+    report.ratio("Hits, against nginx", larder, nginx, 1.3);
+    report.ratio("Hits, against Express", larder, express, 12.0);
+    report.ratio("Hits, against the fixed-bytes handler", larder, fixed, 0.9);
+    report.figure(
+        "CPU of a hit, against the fixed-bytes handler",
+        larder.cpu_micros / fixed.cpu_micros,
+        "x",
+        Target::AtMost(1.25),
+    );
+}
+
+pub fn variants(stage: &mut Stage, report: &mut Report) {
+    let rsa =
+        EncodingKey::from_rsa_pem(openssl(Path::new("/"), "genpkey -algorithm RSA").as_bytes()).unwrap();
+    let keys = json!({"keys": [Jwk::from_encoding_key(&rsa, Algorithm::RS256).unwrap()]});
+    let provider = Tool::nginx(&format!("server {{ listen 127.0.0.1:{{port}}; return 200 '{keys}'; }}"));
+    let app = stage.larder(&[
+        ("LARDER_JWKS_URL", &provider.url("/")),
+        ("LARDER_JWT_ISSUER", "bench"),
+        ("LARDER_JWT_AUDIENCE", "bench"),
+    ]);
+    let (crowded, library) =
+        (stage.larder(&[("LARDER_ROUTES", &stage.many_routes(1000))]), peers::handler(stage, "library"));
+    let connected = stage.larder(&[]);
+
+    let with = |pattern: &str, name: &'static str, value: &dyn Fn(&Request) -> String| -> Vec<Request> {
+        menus(pattern)
+            .into_iter()
+            .map(|request| Request { header: Some((name, value(&request))), ..request })
+            .collect()
+    };
+    // Each menu has a caller of its own.
+    let claims = |request: &Request| json!({"sub": request.path, "iss": "bench", "aud": "bench", "exp": unix_time() + 3600});
+    let rs256 = |request: &Request| {
+        format!(
+            "Bearer {}",
+            jsonwebtoken::encode(&Header::new(Algorithm::RS256), &claims(request), &rsa).unwrap()
+        )
+    };
+    let plain = menus(MENUS);
+    let mut many = larder_in("10,000 connections", &connected, &plain);
+    (many.load.connections, many.load.seconds) = (10_000, many.load.seconds * 2);
+    let all = race(
+        stage,
+        [
+            larder_in("Plain", &app, &plain),
+            larder_in(
+                "304",
+                &app,
+                &with(MENUS, "If-None-Match", &|request| request.send(app.port).header("etag").into()),
+            ),
+            larder_in("gzip", &app, &with(MENUS, "Accept-Encoding", &|_| "gzip".into())),
+            larder_in("brotli", &app, &with(MENUS, "Accept-Encoding", &|_| "br".into())),
+            larder_in(
+                "HS256 token",
+                &app,
+                &with("/private/{id}", "Authorization", &|request| sign(claims(request))),
+            ),
+            larder_in("RS256 token", &app, &with("/private/{id}", "Authorization", &rs256)),
+            larder_in("1,000 routes", &crowded, &plain),
+            peer_in("Library API", &library, &plain),
+            many,
+        ],
+    );
+    report.table("Kinds of hit", &all);
+    for (figures, target) in all[1..].iter().zip([1.0, 1.0, 1.0, 0.7, 0.7, 0.9, 1.0, 0.7]) {
+        report.ratio(&format!("{}, against plain hits", figures.name), figures, &all[0], target);
+    }
+}
+
+pub fn sizes(stage: &mut Stage, report: &mut Report) {
+    let (app, origin) = (stage.larder(&[]), peers::handler(stage, "direct"));
+    let nginx = peers::nginx(&origin, "1h");
+    let mut all = Vec::new();
+    for (size, bytes) in SIZES {
+        let requests = [Request::get(&format!("/sized/{bytes}"))];
+        let pair = race(
+            stage,
+            [
+                larder_in(&format!("Larder, {size}"), &app, &requests),
+                peer_in(&format!("nginx, {size}"), &nginx, &requests),
+            ],
+        );
+        report.ratio(&format!("Bodies of {size}, against nginx"), &pair[0], &pair[1], 1.0);
+        all.extend(pair);
+    }
+    report.table("Other sizes", &all);
+
+    let small = Load { connections: 4, pause_ms: 1, ..Load::new(app.port, vec![Request::get("/sized/100")]) };
+    let large =
+        Request { header: Some(("Accept-Encoding", "br".into())), ..Request::get("/sized/5000000?n={n}") };
+    let p99 = under_load(1, |_| assert_eq!(large.send(app.port).cache(), "MISS"), || small.run().p99_ms);
+    report.figure("p99 of small hits alone", small.run().p99_ms, " ms", Target::None);
+    report.figure("p99 of small hits beside 5 MB misses, compressed", p99, " ms", Target::AtMost(10.0));
+    stage.reset_redis();
+}
+
+pub fn from_redis(stage: &mut Stage, report: &mut Report) {
+    let (app, pooled, requests) =
+        (stage.larder(&[("LARDER_MEMORY_MB", "0")]), peers::handler(stage, "pooled"), menus(MENUS));
+    let all = race(
+        stage,
+        [
+            larder_in("Larder, no memory tier", &app, &requests),
+            peer_in("actix-web, `pool.get()` then GET", &pooled, &requests),
+        ],
+    );
+    report.table("Hits from Redis", &all);
+    report.ratio("Hits from Redis, against the `pool.get()` handler", &all[0], &all[1], 2.5);
+}
+
+/// Zipf reads of all menus, while prices change.
+pub fn churn(stage: &mut Stage, report: &mut Report) {
+    let (app, origin) = (stage.larder(&[]), peers::handler(stage, "direct"));
+    let (nginx, varnish) = (peers::nginx(&origin, "1s"), peers::varnish(&origin, "1"));
+    let (mut weights, mut total) = (Vec::new(), 0.0);
+    for rank in 1..=KITCHENS {
+        weights.push(total);
+        total += 1.0 / rank as f64;
+    }
+    let popular = |rng: &mut fastrand::Rng| {
+        let point = rng.f64() * total;
+        weights.partition_point(|&weight| weight <= point) - 1
+    };
+    let request =
+        |kitchen: usize| Request::get(&MENUS.replace("{id}", &(FIRST_KITCHEN + kitchen).to_string()));
+    let mut rng = fastrand::Rng::with_seed(1);
+    let requests: Vec<Request> = (0..200_000).map(|_| request(popular(&mut rng))).collect();
+    let contenders = [
+        larder_in("Larder", &app, &requests),
+        peer_in("nginx, 1 s TTL", &nginx, &requests),
+        peer_in("Varnish, 1 s TTL", &varnish, &requests),
+    ];
+
+    // For each kitchen, when each of its prices was committed.
+    let prices: Vec<Mutex<Vec<(Instant, i64)>>> = (0..KITCHENS).map(|_| Mutex::default()).collect();
+    let (writer, began) = (stage.world.connect(), Instant::now());
+    let changes = Mutex::new(0);
+    let change_a_price = |_| {
+        let mut count = changes.lock();
+        if *count == 0 {
+            leave_the_servers_core();
+        }
+        *count += 1;
+        thread::sleep((began + Duration::from_millis(5) * *count).saturating_duration_since(Instant::now()));
+        let kitchen = fastrand::usize(..KITCHENS);
+        let item = (FIRST_KITCHEN + kitchen) * 100;
+        let price = writer.number(&format!(
+            "update menu_items set price_cents = price_cents + 1 where id = {item} returning price_cents"
+        ));
+        prices[kitchen].lock().push((Instant::now(), price));
+    };
+    let stale_share = |Contender { load, .. }: &Contender| {
+        let mut stale = 0;
+        for _ in 0..10_000 {
+            let (kitchen, sent) = (popular(&mut rng), Instant::now());
+            let price = request(kitchen).send(load.port).ok()["items"][0]["price_cents"].as_i64().unwrap();
+            stale += u32::from(
+                prices[kitchen]
+                    .lock()
+                    .iter()
+                    .any(|&(at, newer)| newer > price && at + Duration::from_millis(100) < sent),
+            );
+        }
+        f64::from(stale) / 100.0
+    };
+    let (shares, all): (Vec<f64>, [Figures; 3]) = under_load(1, change_a_price, || {
+        let mut stale_share = stale_share;
+        let sample = |contender: &Contender| {
+            contender.load.run();
+            thread::scope(|scope| {
+                scope.spawn(|| contender.load.run());
+                stale_share(contender)
+            })
+        };
+        (contenders.iter().map(sample).collect(), measure(contenders))
+    });
+    report.table("20,000 menus, Zipf reads, 200 changes a second", &all);
+    report.figure(
+        "Changing menus, against the better of nginx and Varnish",
+        all[0].rate / all[1].rate.max(all[2].rate),
+        "x",
+        Target::AtLeast(2.0),
+    );
+    for (index, (figures, share)) in all.iter().zip(shares).enumerate() {
+        report.figure(
+            &format!("Answers over 100 ms stale: {}", figures.name),
+            share,
+            "%",
+            if index == 0 { Target::AtMost(0.0) } else { Target::None },
+        );
+    }
+    stage.reset_redis();
+}

@@ -1,0 +1,29 @@
+//! Runs the `larder` binary against real servers, which each test starts for itself.
+
+mod support;
+
+mod audit;
+mod browser;
+mod callers;
+mod cluster;
+mod deploys;
+mod dev;
+mod headers;
+mod history;
+mod identity_providers;
+mod install;
+mod kitchens;
+mod library;
+mod limits;
+mod monitoring;
+mod overload;
+mod postgres_faults;
+mod postgres_setups;
+mod redis_faults;
+mod redis_setups;
+mod route_errors;
+mod route_sql;
+mod schema_changes;
+mod sentinel;
+mod what_is_read;
+mod writes;

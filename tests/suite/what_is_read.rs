@@ -1,0 +1,129 @@
+//! What a route reads comes from Postgres. When in doubt, it is not cached.
+
+use crate::support::*;
+
+const FUNCTIONS: &str = "
+    create view inner_view as select * from items; create view outer_view as select * from inner_view;
+    create materialized view totals as select sum(v) from items; create sequence numbers;
+    create function total() returns bigint language sql stable as 'select sum(v) from items';
+    create function loose() returns bigint language sql as 'select sum(v) from items';
+    create function liar() returns bigint language sql immutable as 'select sum(v) from items';
+    create function dated() returns date language sql stable as 'select current_date';
+    create function twice(n int) returns int language sql immutable as 'select n * 2';
+    create function add_total(a bigint, b int) returns bigint language sql stable as 'select total()';
+    create aggregate sneaky(int) (sfunc = add_total, stype = bigint);
+    create operator ### (function = add_total, leftarg = bigint, rightarg = int);
+    create extension file_fdw; create server files foreign data wrapper file_fdw;
+    create foreign table outside (n int) server files options (filename '/dev/null');";
+
+#[test]
+fn check_says_what_each_route_watches_or_why_it_is_not_cached() {
+    let cases = [
+        ("table outer_view", "cached; watches all of items"),
+        (
+            "select twice(v), to_char(v, '9'), json_build_object('a', v), current_user from items",
+            "cached; watches all of items",
+        ),
+        ("select (select 1 from items where false)", "cached; watches all of items"),
+        ("select 'now playing' as title", "cached; watches no table"),
+        ("-- @reads outer_view\nselect total()", "cached; watches all of items"),
+        (
+            "-- @watch items.grp = :g\nselect * from outer_view where grp = :g",
+            "cached; watches items.grp = :g",
+        ),
+        (
+            "-- @watch items.grp = :g\n-- @reads items\nselect total(), :g::int",
+            "cached; watches items.grp = :g",
+        ),
+        (
+            "-- @watch items.id = :g\nselect b.v from items a join items b using (grp) where a.id = :g",
+            "all of items\n    note: the @watch on items is ignored: it is read 2 times",
+        ),
+        ("-- @watch outer_view.grp = :g\nselect * from outer_view where grp = :g", "it is a view"),
+        ("-- @watch items.grp = :g\nselect * from items where grp::text = :g", "the parameter is text"),
+        ("select total()", "not cached: total() may read tables; list them, such as `-- @reads items`"),
+        ("select liar()", "not cached: liar() may read tables"),
+        ("select sneaky(v) from items", "not cached: add_total() may read tables"),
+        ("select 1 ### 2", "not cached: add_total() may read tables"),
+        ("-- @reads items\nselect loose()", "not cached: loose() is volatile"),
+        ("-- @reads nothing\nselect dated()", "not cached: dated() uses the clock"),
+        ("select now()", "not cached: now() depends on more than tables"),
+        ("select current_date", "not cached: it reads the clock"),
+        ("select 'now'::timestamptz", "not cached: it reads the clock"),
+        ("select age(date '2000-01-01')", "not cached"),
+        ("select random()", "not cached: random() is volatile"),
+        ("select current_setting('work_mem')", "not cached"),
+        ("select * from items tablesample system (50)", "not cached: it uses TABLESAMPLE"),
+        ("table totals", "not cached: totals is a materialized view"),
+        ("table outside", "not cached: outside is a foreign table"),
+        ("select last_value from numbers", "not cached: numbers is a sequence"),
+        ("select count(*) from pg_class", "not cached: pg_class is a system catalog"),
+        ("-- @fresh-within 0s\nselect now()", "not cached"),
+        (
+            "-- @fresh-within 1m\nselect now(), v from items",
+            "cached by time, as now() depends on more than tables; watches all of items",
+        ),
+        ("-- @cache off\ntable items", "not cached: it has `@cache off`"),
+    ];
+    let routes: Vec<String> = cases
+        .iter()
+        .enumerate()
+        .map(|(index, (sql, _))| format!("-- GET /{index}\n-- @public\n{sql}"))
+        .collect();
+    let world =
+        World::new(&format!("{ITEMS}{FUNCTIONS}"), &routes.iter().map(String::as_str).collect::<Vec<_>>());
+    let (report, app) = (world.check(), world.serve(&[]));
+    assert_eq!(report.matches("GET /").count(), cases.len());
+    for (index, (verdict, (sql, expected))) in report.split("GET /").skip(1).zip(cases).enumerate() {
+        assert!(verdict.contains(expected), "{sql}\n{verdict}");
+        let [_, second] = [(); 2].map(|()| app.get(&format!("/{index}?g=1")));
+        assert_eq!((second.status, second.cache() == "HIT"), (200, !verdict.contains("not cached")), "{sql}");
+    }
+    world.assert_follows(&app, "/4", "select total()", "update items set v = 1");
+    assert_eq!(app.metric("larder_routes_missing_triggers"), 0.0);
+}
+
+#[test]
+fn the_clock_is_not_frozen_by_a_literal_or_a_parameter() {
+    let routes = [
+        "-- GET /literal\n-- @public\nselect 'now'::timestamptz as at",
+        "-- GET /given\n-- @public\nselect :at::timestamptz as at",
+    ];
+    let world = World::new("", &routes);
+    let app = world.serve(&[("LARDER_DB_POOL", "1")]);
+    for path in ["/literal", "/given?at=NOW"] {
+        assert_ne!(app.get(path).ok(), app.get(path).ok(), "{path}");
+    }
+    app.warm("/given?at=2027-01-02");
+}
+
+#[test]
+fn fresh_within_lets_time_alone_cache_even_with_nothing_installed() {
+    let routes = [
+        "-- GET /totals\n-- @public\n-- @fresh-within 1s\ntable totals",
+        "-- GET /sum\n-- @public\n-- @fresh-within 1s\nselect sum(v) from items",
+    ];
+    let world = World::uninstalled(&format!("{ITEMS}{FUNCTIONS}"), &routes);
+    let apps = [world.serve(&[]), world.serve(&[("LARDER_MEMORY_MB", "0")])];
+    let each = |check: &dyn Fn(&App, &str)| {
+        apps.iter().for_each(|app| ["/totals", "/sum"].iter().for_each(|path| check(app, path)))
+    };
+    each(&|app, path| drop(app.warm(path)));
+    world.db.run("update items set v = 1; refresh materialized view totals");
+    (0..10).for_each(|_| pass_the_bound());
+    each(&|app, path| assert_eq!(app.get(path).ok(), json!([{"sum": 3}])));
+
+    world.db.run("update items set v = 2");
+    assert_eq!(apps[0].get_with("/sum", &[("cache-control", "no-cache")]).ok(), json!([{"sum": 6}]));
+}
+
+#[test]
+fn fresh_within_zero_confirms_each_answer() {
+    let world = World::new(ITEMS, &[&BY_GROUP.replace("@public", "@public\n-- @fresh-within 0s")]);
+    let app = world.serve(&[]);
+    for value in 1..30 {
+        world.db.run(&format!("update items set v = {value}"));
+        assert_eq!(app.get("/groups/2").ok()[0]["v"], value);
+        assert_eq!(app.get("/groups/2").cache(), "HIT");
+    }
+}
