@@ -21,7 +21,7 @@ impl Browser {
             "--disable-component-update",
             "--disable-sync",
             "--disable-dev-shm-usage",
-            "--window-size=1100,860",
+            "--window-size=1100,920",
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         ];
         // Chromium does not start as root with its sandbox.
@@ -109,7 +109,7 @@ fn the_status_page_tells_the_story_of_an_outage() {
     under_load(2, browse, || {
         browser.await_text("#summary", "Serving normally");
         browser.await_text("#routes", "watches kitchens.id = :id, menu_items.kitchen_id = :id");
-        eventually("hits are drawn", || bars("hit") >= 4);
+        eventually("hits are drawn", || bars("hit") >= 6);
 
         world.redis.kill();
         browser.await_text("#summary", "Customers are still served");
