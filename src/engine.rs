@@ -96,7 +96,7 @@ impl Larder {
         let session =
             self.0.cache.database.connector.session(None).await.map_err(|failure| anyhow!(failure))?;
         install::install(&session, &triggers, None).await?;
-        self.0.cache.feed.see_own_write().await;
+        self.0.cache.feed.see_own_write(Duration::ZERO).await;
         settle(|| plans().all(|plan| plan.schema.holds())).await;
         Ok(())
     }
@@ -104,7 +104,7 @@ impl Larder {
     /// Await this after a commit, and the next read in this process shows it. Without it, reads
     /// show the commit within 100 ms.
     pub async fn committed(&self) {
-        self.0.cache.feed.see_own_write().await;
+        self.0.cache.feed.see_own_write(Duration::ZERO).await;
     }
 
     /// All metrics, in the Prometheus text format. Serve this at `/metrics`.

@@ -90,12 +90,12 @@ begin
     raise 'items must hold from 1 to 100 lines.' using errcode = 'PT422';
   elsif exists (
     select from jsonb_array_elements(items) line
-    where (line ->> 'item_id' ~ '^[0-9]{1,18}$' and line ->> 'quantity' ~ '^[1-9][0-9]?$') is not true
+    where (line ->> 'item_id' ~ '^[0-9]{1,18}([.]0)?$' and line ->> 'quantity' ~ '^[1-9][0-9]?([.]0)?$') is not true
   ) then
     raise 'Each of items needs an item_id, and a quantity from 1 to 99.' using errcode = 'PT422';
   end if;
   return query
-    select (line ->> 'item_id')::bigint, sum((line ->> 'quantity')::integer)
+    select (line ->> 'item_id')::numeric::bigint, sum((line ->> 'quantity')::numeric::integer)
     from jsonb_array_elements(items) line group by 1;
 end
 $$;

@@ -20,6 +20,7 @@ language plpgsql set search_path = pg_catalog, pg_temp
 as $watch$
 declare
   logger name := coalesce('log_' || watched, 'changed');
+  owner regrole;
   member regclass;
   present pg_trigger;
   seed bigint;
@@ -62,6 +63,18 @@ $body$, watched));
     (select relowner::regrole from pg_class where oid = 'larder.larder_log'::regclass));
   -- Creating a partition copies the trigger, which needs this right.
   execute format('grant execute on function larder.%I() to public', logger);
+
+  -- pg_dump fails on a table that it cannot read, and owners run it.
+  for owner in
+    select relowner::regrole from pg_class where oid = target
+    union select datdba::regrole from pg_database where datname = current_database()
+  loop
+    if not has_table_privilege(owner, 'larder.larder_log', 'select') then
+      execute format(
+        'grant usage on schema larder to %1$s; grant select on larder.larder_log, larder.larder_state, '
+        'larder.larder_checkpoints, larder.larder_lease to %1$s', owner);
+    end if;
+  end loop;
 
   for member in
     with recursive family (oid, depth) as (

@@ -39,9 +39,17 @@ pub struct Body {
 }
 
 impl Body {
-    pub async fn new(json: Bytes) -> Self {
+    /// The body of `json`, if there is any, ready for a client who prefers `wanted`.
+    pub async fn ready(json: Option<Bytes>, wanted: Encoding) -> Option<Self> {
+        let json = json?;
         let digest = work_on(json.clone(), LARGEST_HASHED_INLINE, blake3::hash).await;
-        Self::from_parts(*digest.as_bytes().first_chunk().expect("a hash has 32 bytes"), json, [None, None])
+        let body = Self::from_parts(
+            *digest.as_bytes().first_chunk().expect("a hash has 32 bytes"),
+            json,
+            [None, None],
+        );
+        body.prepare(wanted).await;
+        Some(body)
     }
 
     pub(super) fn from_parts(digest: [u8; 16], json: Bytes, [gzip, brotli]: [Option<Bytes>; 2]) -> Self {

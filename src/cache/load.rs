@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
 use super::flights::{Flight, Ticket};
-use super::{Body, Cache, Encoding, Entry, Key, Scope, Source};
+use super::{Body, Cache, Encoding, Entry, Key, Loaded, Scope, Source};
 use crate::clock::{AtomicMoment, Moment};
 use crate::postgres::{Access, Connection, Failure};
 use crate::redis::{Availability, Link, NoAnswer};
@@ -107,7 +107,9 @@ impl Job {
         let query = async |connection: &Connection| {
             sent.set((era.position(), Moment::now()));
             self.source.queries().inc_by(is_counted.into());
-            self.source.load(connection).await
+            let Loaded { json, tags, origin } = self.source.load(connection).await?;
+            // While the connection is held, so that admission also bounds the bodies that wait for compression.
+            Ok((Body::ready(json, self.encoding).await, tags, origin))
         };
         let loaded = cache.database.run(Access::Read, asked, query).await;
         let (stamp, began) = sent.get();
@@ -115,19 +117,15 @@ impl Job {
             Landing { stamp, began, settled: AtomicMoment::new(Moment::LATEST), ..Landing::lost() };
         landing.result = match loaded {
             Err(failure) => Err(failure),
-            Ok(loaded) => {
-                landing.may_be_kept = loaded.origin.as_ref() == Some(&era.origin);
+            Ok((body, tags, origin)) => {
+                landing.may_be_kept = origin.as_ref() == Some(&era.origin);
                 if !landing.may_be_kept {
                     cache.feed.disown(era);
-                }
-                let mut body = None;
-                if let Some(json) = loaded.json {
-                    body.insert(Body::new(json).await).prepare(self.encoding).await;
                 }
                 // The jitter keeps entries that were loaded together from expiring together.
                 let longest = if self.scope.is_timed { cache.ttl.min(self.scope.bound) } else { cache.ttl };
                 let life = longest.mul_f64(1.0 - fastrand::f64() / 5.0);
-                Ok(Arc::new(Entry::new(body, stamp, loaded.tags, began, life)))
+                Ok(Arc::new(Entry::new(body, stamp, tags, began, life)))
             }
         };
         landing

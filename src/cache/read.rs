@@ -85,6 +85,7 @@ impl Cache {
             since: if ask.confirm { ask.arrived } else { ask.arrived - scope.bound },
             redis: self.redis.with_link(|| ask.key.name(), Arc::clone),
             redis_failed: false,
+            in_redis: None,
         };
         let (mut result, mut outcome) = read.current().await;
         if let Err(failure) = &result
@@ -136,6 +137,8 @@ struct Read {
     since: Moment,
     redis: Availability<Arc<Link>>,
     redis_failed: bool,
+    /// What Redis had, once it has been asked.
+    in_redis: Option<Option<Arc<Entry>>>,
 }
 
 impl Read {
@@ -158,9 +161,9 @@ impl Read {
                     cache.memory.insert(key, &entry);
                     return (Ok(entry), Outcome::Hit(Tier::Redis));
                 }
-                Ok(_) => {}
+                Ok(outdated) => self.in_redis = Some(outdated),
                 Err(_) => {
-                    (self.redis, self.redis_failed) = (Availability::Down, true);
+                    (self.redis, self.redis_failed, self.in_redis) = (Availability::Down, true, Some(None));
                     if let Err(reason) = self.catch_up().await {
                         return (Box::pin(self.job.load_unkept(self.arrived)).await, Outcome::Bypass(reason));
                     }
@@ -236,9 +239,14 @@ impl Read {
             let good_until = if scope.is_timed { entry.loaded_at + scope.bound } else { cache.feed.seen() };
             good_until.elapsed() <= scope.stale_if_error && scope.is_unchanged(entry)
         };
-        match (cache.memory.get(key).filter(may_serve), &self.redis) {
-            (None, Availability::Up(link)) => self.job.look_up(link).await.ok()?.filter(may_serve),
-            (copy, _) => copy,
+        let copy =
+            [cache.memory.get(key), self.in_redis.clone().flatten()].into_iter().flatten().find(may_serve);
+        // A request asks Redis once at most, and only if the breaker is closed now.
+        match cache.redis.with_link(|| key.name(), Arc::clone) {
+            Availability::Up(link) if copy.is_none() && self.in_redis.is_none() => {
+                self.job.look_up(&link).await.ok()?.filter(may_serve)
+            }
+            _ => copy,
         }
     }
 }

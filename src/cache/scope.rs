@@ -24,7 +24,9 @@ pub struct Scope {
 impl Scope {
     /// Whether no change that the feed has seen touches the entry.
     pub(super) fn is_unchanged(&self, entry: &Entry) -> bool {
-        self.schema.holds() && self.dependencies.unchanged(entry.stamp, &entry.tags)
+        self.schema.holds()
+            && entry.loaded_at > self.dependencies.era.distrusted_at()
+            && self.dependencies.unchanged(entry.stamp, &entry.tags)
     }
 
     /// Whether the entry reflects every commit before `since`. The feed must have seen that moment.

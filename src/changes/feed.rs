@@ -90,9 +90,18 @@ impl Feed {
         deadline.limit(wait).await.unwrap_or(false)
     }
 
-    /// Makes a commit that has just finished show in every later read on this instance.
-    pub async fn see_own_write(&self) {
+    /// Makes a commit that has just finished show in every later read on this instance. For up to
+    /// `leisure` it only waits for a poll that someone else causes.
+    pub async fn see_own_write(&self, leisure: Duration) {
         let now = Moment::now();
+        let poll_of_others = async {
+            while let (polled, false) = (self.published.polled.notified(), self.has_seen(now)) {
+                polled.await;
+            }
+        };
+        if !leisure.is_zero() {
+            (now + leisure).limit(poll_of_others).await;
+        }
         if !self.catch_up(now).await {
             self.must_see.advance(now);
         }

@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 use parking_lot::Mutex;
 use tokio_postgres::types::Oid;
 
+use crate::clock::{AtomicMoment, Moment};
+
 /// Values that share a slot invalidate each other, which costs a miss and nothing else.
 const VALUE_SLOTS: usize = 1 << 18;
 
@@ -40,6 +42,7 @@ pub struct Era {
     pub log: LogState,
     position: AtomicI64,
     floor: AtomicI64,
+    distrusted_at: AtomicMoment,
     tables: Mutex<HashMap<Oid, Arc<TableMarks>>>,
     values: Box<[AtomicI64]>,
 }
@@ -53,6 +56,7 @@ impl Era {
             log,
             position: AtomicI64::new(0),
             floor: AtomicI64::new(0),
+            distrusted_at: AtomicMoment::new(Moment::EARLIEST),
             tables: Mutex::default(),
             values: (0..slots).map(|_| AtomicI64::new(0)).collect(),
         }
@@ -82,9 +86,13 @@ impl Era {
         self.position.store(position, SeqCst);
     }
 
-    /// Makes every entry stale.
+    /// Makes every entry that has been loaded so far stale.
     pub fn distrust(&self) {
-        self.floor.fetch_max(self.position() + 1, SeqCst);
+        self.distrusted_at.advance(Moment::now());
+    }
+
+    pub fn distrusted_at(&self) -> Moment {
+        self.distrusted_at.get()
     }
 
     fn slot(&self, tag: i64) -> &AtomicI64 {

@@ -9,10 +9,10 @@ use clap::Args;
 
 use crate::changes::install::{self, Trigger};
 use crate::changes::{LogState, is_installed};
-use crate::endpoint::{Definition, Verdict};
+use crate::endpoint::{Definition, Verdict, all_watches};
 use crate::inspect::{Finding, Subject, TableUse, inspect};
 use crate::postgres::Connector;
-use crate::routes::{Diagnostics, read_folder, verify};
+use crate::routes::{Diagnostics, RouteFile, read_folder, verify};
 use crate::settings::given;
 
 const UNREACHABLE: &str = "cannot use the database of DATABASE_URL";
@@ -58,7 +58,7 @@ pub struct InstallOptions {
     print: bool,
 }
 
-type Checked = Vec<(Definition, Finding)>;
+type Checked = Vec<(RouteFile, Definition, Finding)>;
 
 impl Connection {
     fn connector(&self) -> Result<Connector> {
@@ -80,11 +80,14 @@ impl Target {
             findings => findings?,
         };
         let mut checked = Vec::new();
-        for ((file, definition), finding) in files.iter().zip(definitions).zip(findings) {
+        for ((file, definition), finding) in files.into_iter().zip(definitions).zip(findings) {
             let errors = diagnostics.count();
-            verify(file, finding.as_ref(), &mut diagnostics);
+            verify(&file, finding.as_ref(), &mut diagnostics);
             checked.extend(
-                finding.ok().filter(|_| diagnostics.count() == errors).map(|finding| (definition, finding)),
+                finding
+                    .ok()
+                    .filter(|_| diagnostics.count() == errors)
+                    .map(|finding| (file, definition, finding)),
             );
         }
         Ok((checked, diagnostics))
@@ -94,7 +97,7 @@ impl Target {
     async fn triggers(&self) -> Result<BTreeSet<Trigger>> {
         let (checked, diagnostics) = self.inspect().await?;
         ensure!(diagnostics.is_empty(), diagnostics);
-        let could_be_cached = |(definition, finding): &&(Definition, Finding)| {
+        let could_be_cached = |(_, definition, finding): &&(RouteFile, Definition, Finding)| {
             !matches!(
                 Verdict::new(definition, finding, LogState::Live),
                 Verdict::Off | Verdict::Unwatchable(_)
@@ -103,7 +106,7 @@ impl Target {
         Ok(checked
             .iter()
             .filter(could_be_cached)
-            .flat_map(|(_, finding)| &finding.tables)
+            .flat_map(|(.., finding)| &finding.tables)
             .flat_map(TableUse::triggers)
             .collect())
     }
@@ -124,7 +127,7 @@ impl Target {
             LogState::Missing
         };
         let mut uncached = 0;
-        for (definition, finding) in &checked {
+        for (file, definition, finding) in &checked {
             let verdict = Verdict::new(definition, finding, log);
             uncached += usize::from(matches!(verdict, Verdict::Unlogged(_) | Verdict::Unwatchable(_)));
             let reason = match (&verdict, definition.is_read(), definition.policy.cache) {
@@ -136,7 +139,20 @@ impl Target {
                 (Verdict::Off, ..) => ": it is not a query with columns",
                 _ => "",
             };
-            writeln!(stdout(), "{} {}\n    {verdict}{reason}", definition.method, definition.pattern)?;
+            writeln!(
+                stdout(),
+                "{} {}  ({})\n    {verdict}{reason}",
+                file.method,
+                file.path,
+                file.audience()
+            )?;
+            let lacks_triggers = log != LogState::Live || finding.tables.iter().any(|table| !table.is_logged);
+            if lacks_triggers
+                && !finding.tables.is_empty()
+                && matches!(verdict, Verdict::Unlogged(_) | Verdict::Cached { .. })
+            {
+                writeln!(stdout(), "    after install it watches {}", all_watches(definition, finding))?;
+            }
             finding.notes.iter().try_for_each(|note| writeln!(stdout(), "    note: {note}"))?;
         }
         ensure!(diagnostics.is_empty(), diagnostics);

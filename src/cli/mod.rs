@@ -25,7 +25,7 @@ struct Arguments {
     #[command(subcommand)]
     command: Command,
 
-    /// error, warn, info or debug
+    /// error, warn or info
     #[arg(long, global = true, env = "LARDER_LOG", value_name = "LARDER_LOG", default_value = "info")]
     log: Level,
 }

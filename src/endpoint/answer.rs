@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix_web::HttpResponse;
 use actix_web::dev::RequestHead;
@@ -10,9 +11,11 @@ use actix_web::http::StatusCode;
 use super::{Endpoint, Plan, Verdict};
 use crate::cache::{Ask, Body, Bypass, Encoding, Outcome, Scope, Source, Tier};
 use crate::clock::Moment;
-use crate::http::{self, Problem};
+use crate::http::{self, Parameter, Problem};
 use crate::postgres::lexer::names_the_clock;
 use crate::postgres::{Access, Connection, Failure, Text};
+
+const SHARED_POLL_WAIT: Duration = Duration::from_millis(10);
 
 /// One request, as far as the endpoint needs to know it.
 pub struct Input<'a> {
@@ -89,17 +92,16 @@ impl Endpoint {
         let access = if self.0.definition.is_read() { Access::Read } else { Access::Write };
         let query = async |connection: &Connection| {
             source.queries().inc();
-            source.load(connection).await
+            Ok(Body::ready(source.load(connection).await?.json, encoding).await)
         };
         let loaded = cache.database.run(access, arrived, query).await;
         // When the connection was lost or the time ran out, the commit may still have happened.
         if access == Access::Write && !matches!(loaded, Err(Failure::Shed | Failure::Rejected(_))) {
-            cache.feed.see_own_write().await;
+            // When Postgres is saturated, a write can afford to wait for a poll that many others share.
+            let leisure = if cache.database.is_saturated() { SHARED_POLL_WAIT } else { Duration::ZERO };
+            cache.feed.see_own_write(leisure).await;
         }
-        let Some(json) = loaded?.json else { return Ok(None) };
-        let body = Body::new(json).await;
-        body.prepare(encoding).await;
-        Ok(Some(body))
+        loaded
     }
 
     fn finish(
@@ -112,7 +114,14 @@ impl Endpoint {
         let (shared, headers) = (&*self.0, input.request.headers());
         let missing = shared.definition.policy.one.filter(|_| input.plan.statement.has_answer());
         let response = match (result, missing) {
-            (Err(failure), _) => Err(Problem::from_failure(failure, &shared.definition.parameters)),
+            (Err(failure), _) => {
+                let parameters =
+                    shared.definition.parameters.iter().zip(&input.plan.finding.parameters).zip(input.values);
+                let parameters: Vec<_> = parameters
+                    .map(|((name, kind), value)| Parameter { name, kind, value: value.0.as_deref() })
+                    .collect();
+                Err(Problem::from_failure(failure, &parameters))
+            }
             (Ok(None), Some(StatusCode::NOT_FOUND)) => {
                 Err(Problem::new(StatusCode::NOT_FOUND, "not_found", "There is no such thing."))
             }

@@ -20,7 +20,7 @@ pub use self::answer::Input;
 pub use self::builder::EndpointBuilder;
 pub use self::loader::{Key, LoadError};
 pub use self::meter::Meter;
-pub use self::plan::{Plan, Verdict};
+pub use self::plan::{Plan, Verdict, all_watches};
 pub use self::planner::Planner;
 pub use self::statement::RunStatement;
 use crate::cache::Cache;

@@ -55,6 +55,11 @@ impl Verdict {
     }
 }
 
+/// What the endpoint watches once all of its triggers are there.
+pub fn all_watches(definition: &Definition, finding: &Finding) -> String {
+    finding.tables.iter().map(|table| describe(table, definition)).collect::<Vec<_>>().join(", ")
+}
+
 fn is_followed(table: &TableUse, log: LogState) -> bool {
     table.is_logged && log == LogState::Live
 }
@@ -73,7 +78,7 @@ impl fmt::Display for Verdict {
         match self {
             Self::Off => write!(formatter, "not cached"),
             Self::Unwatchable(reason) => {
-                write!(formatter, "not cached: {reason}. `@fresh-within` would cache it by time")
+                write!(formatter, "not cached: {reason}. `@fresh-within 60s` would cache it by time")
             }
             Self::Unlogged(reason) => write!(formatter, "not cached: {reason}"),
             Self::Cached { watches, timed } => {
@@ -120,12 +125,16 @@ impl Plan {
         if let Verdict::Cached { timed, .. } = &verdict {
             let members = followed()
                 .flat_map(|table| table.members.iter().map(|&member| (member, !table.watches.is_empty())));
-            // Two loaders may have the same statement, so their names keep them apart.
-            let name = if definition.subject.sql.is_some() { "" } else { &definition.pattern };
+            let producer = definition.subject.sql.as_ref().unwrap_or(&definition.pattern);
+            let shape = if policy.one.is_some() { "object" } else { "array" };
             let default_stale = policy.max_age.filter(|_| policy.is_public).unwrap_or(0);
             scope = Some(Arc::new(Scope {
                 name: definition.pattern.clone(),
-                keys: KeySpace::new(era, &finding.versions, &[statement.sql(), name, &verdict.to_string()]),
+                keys: KeySpace::new(
+                    era,
+                    &finding.versions,
+                    &[producer, shape, &tags.concat(), &verdict.to_string()],
+                ),
                 schema: schema.clone(),
                 dependencies: Dependencies::new(era.clone(), members, floor),
                 bound: policy.fresh_within.unwrap_or(DEFAULT_BOUND),

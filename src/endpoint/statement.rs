@@ -1,7 +1,7 @@
 //! Wraps a statement so that Postgres returns the finished JSON, and runs it in one round trip.
 
 use std::error::Error as StdError;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
@@ -18,9 +18,16 @@ use crate::postgres::{Access, Connection, Failure, ORIGIN, Query, Text, pipeline
 pub const LARGEST_RESPONSE: usize = 16 << 20;
 
 // Plain SQL has no RAISE. Casting one of these to a number fails the statement, which undoes a write.
-const TOO_LARGE: &str = "larder: too large ";
-const SEVERAL_ROWS: &str = "larder: several rows ";
-const NO_ROW: &str = "larder: no row ";
+const TOO_LARGE: &str = "too large";
+const SEVERAL_ROWS: &str = "several rows";
+const NO_ROW: &str = "no row";
+
+/// Errors can repeat a client's text, so each marker has a part that no client knows.
+fn marker(reason: &str) -> String {
+    static SECRET: LazyLock<u64> =
+        LazyLock::new(|| getrandom::u64().expect("the system has a source of randomness"));
+    format!("larder {:016x}: {reason}, of ", *SECRET)
+}
 
 /// The words that begin a statement which can stand in a WITH list.
 const QUERIES: &[&str] = &["select", "insert", "update", "delete", "merge", "values", "table", "("];
@@ -50,7 +57,7 @@ impl Statement {
         let extras = tags.map_or(String::new(), |tags| {
             format!(
                 ", {ORIGIN}, {}",
-                tags.iter().fold("'{}'::bigint[]".to_owned(), |all, tag| format!("{all} || {tag}"))
+                if tags.is_empty() { "'{}'::bigint[]".into() } else { tags.join(" || ") }
             )
         });
         let (sql, form) = match &definition.subject.sql {
@@ -66,7 +73,7 @@ impl Statement {
             form,
             access,
             self_contained: finding.self_contained,
-            reusable: !finding.freezes_the_clock,
+            reusable: !finding.would_freeze,
         }
     }
 
@@ -77,10 +84,6 @@ impl Statement {
             .sql
             .as_ref()
             .is_none_or(|sql| !finding.columns.is_empty() && split_with(sql).is_some())
-    }
-
-    pub fn sql(&self) -> &str {
-        &self.query.sql
     }
 
     pub fn has_answer(&self) -> bool {
@@ -121,10 +124,8 @@ impl Statement {
         {
             Ok(rows) => rows,
             Err(error) => {
-                let is = |marker: &str| {
-                    error
-                        .as_db_error()
-                        .is_some_and(|error| error.where_().is_none() && error.message().contains(marker))
+                let is = |reason: &str| {
+                    error.as_db_error().is_some_and(|error| error.message().contains(&marker(reason)))
                 };
                 return match () {
                     () if is(NO_ROW) => Ok(Loaded { json: None, tags: None, origin: None }),
@@ -178,7 +179,7 @@ fn split_with(sql: &str) -> Option<(String, &str)> {
 }
 
 fn wrap(with: String, main: &str, one: bool, access: Access, extras: &str) -> String {
-    let fail = |marker: &str| format!("('{marker}' || n)::integer::text");
+    let fail = |reason: &str| format!("('{}' || n)::integer::text", marker(reason));
     let (rows, cases) = if one {
         let none = if access == Access::Write { fail(NO_ROW) } else { "null".to_owned() };
         (

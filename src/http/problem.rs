@@ -8,11 +8,10 @@ use actix_web::HttpResponse;
 use actix_web::http::StatusCode;
 use actix_web::http::header::{CACHE_CONTROL, HeaderMap, RETRY_AFTER, WWW_AUTHENTICATE};
 use serde::Serialize;
-use tokio_postgres::error::DbError;
+
 use tracing::{error, info};
 
 use crate::clock::{AtomicMoment, Moment};
-use crate::postgres::Failure;
 
 #[derive(Debug)]
 pub struct Problem {
@@ -56,98 +55,12 @@ impl Problem {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded", detail)
     }
 
-    /// `parameters` are the statement's, in order.
-    pub fn from_failure(failure: &Failure, parameters: &[String]) -> Self {
-        let internal =
-            |code: &'static str, detail: &str| Self::new(StatusCode::INTERNAL_SERVER_ERROR, code, detail);
-        let problem = match failure {
-            Failure::Shed => Some(Self::overloaded("The database is busy.")),
-            Failure::Unavailable(_) => Some(Self::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "database_unavailable",
-                "The database cannot be reached.",
-            )),
-            Failure::Timeout => Some(Self::new(
-                StatusCode::GATEWAY_TIMEOUT,
-                "query_timeout",
-                "The database did not answer in time.",
-            )),
-            Failure::TooLarge => Some(internal("response_too_large", "The answer is larger than 16 MiB.")),
-            Failure::SeveralRows => {
-                Some(internal("several_rows", "The route found several rows where it expects one."))
-            }
-            Failure::Rejected(error) => Self::from_rejection(error, parameters),
-            Failure::Internal(_) => None,
-        };
-        let problem =
-            problem.unwrap_or_else(|| internal("internal", "The request failed. The log has the cause."));
-        // What a client did wrong is in the detail already, and Postgres's words would repeat its values.
-        Self { cause: problem.status.is_server_error().then(|| failure.to_string()), ..problem }
+    /// What a client did wrong is in the detail already, and Postgres's words would repeat its values.
+    pub(super) fn because(self, cause: impl ToString) -> Self {
+        Self { cause: self.status.is_server_error().then(|| cause.to_string()), ..self }
     }
 
-    /// Uses the error's code and nothing of its text, unless a function raised it for the client.
-    fn from_rejection(error: &DbError, parameters: &[String]) -> Option<Self> {
-        let code = error.code().code();
-        if let Some(status) = code.strip_prefix("PT").and_then(|status| status.parse::<StatusCode>().ok()) {
-            return (400..600)
-                .contains(&status.as_u16())
-                .then(|| Self::new(status, "raised", error.message()));
-        }
-        let unparsed = unparsed_parameter(error).and_then(|index| parameters.get(index));
-        if let Some(claim) = unparsed.and_then(|name| name.strip_prefix("auth.")) {
-            return Some(Self::bad_claim(claim));
-        }
-        // Postgres names a constraint after its columns, which are often named like the parameters.
-        let constrained = parameters.iter().filter(|&name| {
-            error.column() == Some(name)
-                || error.constraint().is_some_and(|constraint| constraint.contains(&format!("_{name}_")))
-        });
-        let culprit = unparsed.or(constrained.max_by_key(|name| name.len())).map(String::as_str);
-        let subject = culprit.map_or("A value".to_owned(), |name| format!("`{name}`"));
-        let blame = |status: StatusCode, code: &'static str, complaint: &str| {
-            Some(Self::new(status, code, format!("{subject} {complaint}.")).about(culprit))
-        };
-        match code {
-            "23505" | "23P01" => {
-                blame(StatusCode::CONFLICT, "already_exists", "conflicts with an existing row")
-            }
-            "23503" | "23001" => blame(
-                StatusCode::CONFLICT,
-                "foreign_key",
-                "refers to something that does not exist, or is still referred to",
-            ),
-            "23502" => blame(StatusCode::UNPROCESSABLE_ENTITY, "not_null", "must not be null"),
-            "23514" | "44000" => blame(StatusCode::UNPROCESSABLE_ENTITY, "check_failed", "is not allowed"),
-            "40001" | "40P01" | "55P03" => Some(Self::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "try_again",
-                "The request clashed with another one.",
-            )),
-            "42501" if error.routine() == Some("ExecWithCheckOptions") => {
-                Some(Self::new(StatusCode::FORBIDDEN, "forbidden", "A row security policy forbids this."))
-            }
-            _ if unparsed.is_some() => {
-                blame(StatusCode::BAD_REQUEST, "invalid_parameter", value_complaint(code))
-            }
-            _ if code.starts_with("22") && !parameters.is_empty() => {
-                // Postgres does not say which value it was, once the statement is running.
-                let suspects: Vec<&str> =
-                    parameters.iter().map(String::as_str).filter(|name| !name.starts_with("auth.")).collect();
-                let complaint = value_complaint(code);
-                Some(match suspects[..] {
-                    [] => return None,
-                    [only] => Self::parameter("invalid_parameter", only, complaint),
-                    _ => {
-                        let detail = format!("One of `{}` {complaint}.", suspects.join("`, `"));
-                        Self::new(StatusCode::BAD_REQUEST, "invalid_parameter", detail)
-                    }
-                })
-            }
-            _ => None,
-        }
-    }
-
-    fn about(self, parameter: Option<&str>) -> Self {
+    pub(super) fn about(self, parameter: Option<&str>) -> Self {
         Self { parameter: parameter.map(str::to_owned), ..self }
     }
 
@@ -188,28 +101,6 @@ impl Problem {
             parameter,
             request_id: &request_id,
         })
-    }
-}
-
-/// The index of the parameter that Postgres could not parse, from a context such as
-/// `unnamed portal parameter $2 = '...'`.
-fn unparsed_parameter(error: &DbError) -> Option<usize> {
-    let line = error.where_()?.lines().next_back()?;
-    let (before, after) = line.split_once('$')?;
-    let digits = after.split(|character: char| !character.is_ascii_digit()).next()?;
-    // The same words in other languages have no quotes or brackets either, unlike a function's context.
-    (!before.contains(['"', '('])).then_some(digits.parse::<usize>().ok()?.checked_sub(1)?)
-}
-
-fn value_complaint(code: &str) -> &'static str {
-    match code {
-        "22001" => "is too long",
-        "22003" | "22008" | "22015" => "is out of range",
-        "22007" => "is not a date or time",
-        "22021" | "22P05" => "has a character that cannot be stored",
-        "2201W" | "2201X" => "gives a negative limit or offset",
-        "22012" => "causes a division by zero",
-        _ => "is not a valid value of its type",
     }
 }
 

@@ -1,6 +1,7 @@
 //! Successful responses and their headers.
 
 use actix_web::HttpResponse;
+use actix_web::body::BoxBody;
 use actix_web::http::StatusCode;
 use actix_web::http::header::{
     CACHE_CONTROL, CONTENT_ENCODING, CONTENT_TYPE, ETAG, HeaderMap, HeaderName, HeaderValue, VARY,
@@ -15,7 +16,7 @@ pub struct CacheRules {
     cache_control: HeaderValue,
     when_stale: HeaderValue,
     vary: HeaderValue,
-    has_validator: bool,
+    is_read: bool,
 }
 
 impl CacheRules {
@@ -32,7 +33,7 @@ impl CacheRules {
             } else {
                 "Authorization, Accept-Encoding"
             }),
-            has_validator: true,
+            is_read: true,
         }
     }
 
@@ -41,7 +42,7 @@ impl CacheRules {
         Self {
             cache_control: no_store.clone(),
             when_stale: no_store,
-            has_validator: false,
+            is_read: false,
             ..Self::for_reads(false, None)
         }
     }
@@ -63,7 +64,7 @@ pub fn success(
     let Some(body) = body.filter(|_| status != StatusCode::NO_CONTENT) else { return Ok(response) };
 
     let encoding = body.encoding_for(wanted);
-    if rules.has_validator {
+    if rules.is_read {
         let etag = body.etag(encoding);
         headers.insert(ETAG, HeaderValue::from_maybe_shared(etag.clone()).expect("it is ASCII"));
         if already_has(request, etag) {
@@ -76,8 +77,9 @@ pub fn success(
         headers.insert(CONTENT_ENCODING, HeaderValue::from_static(encoding.name()));
     }
     let form = body.form(encoding).expect("the body was made ready");
-    let content = sending::send(body, form)
-        .ok_or_else(|| Problem::overloaded("Too many large answers are being sent."))?;
+    // A write has committed by now, so it must not be told to try again.
+    let content = sending::send(body, form).or_else(|| (!rules.is_read).then(|| BoxBody::new(form.clone())));
+    let content = content.ok_or_else(|| Problem::overloaded("Too many large answers are being sent."))?;
     Ok(response.set_body(content))
 }
 

@@ -7,7 +7,7 @@ use tokio_postgres::types::{Oid, Type};
 use super::tree::Tree;
 use super::{Finding, Inspector, Stop, Subject};
 use crate::postgres::FIRST_USER_OID;
-use crate::postgres::lexer::{self, Kind};
+use crate::postgres::lexer::{self, Kind, Token};
 
 /// Built-in functions that are STABLE only because of settings or types, both of which are part
 /// of the key. Those that end in `_` are prefixes. Any other STABLE built-in may read the clock
@@ -19,102 +19,110 @@ const SETTLED: &str = "anytextcat array_to_json array_to_string concat concat_ws
     timestamptz timestamptz_ timezone to_char to_date to_json to_jsonb to_number to_timestamp to_tsquery \
     to_tsvector ts_headline ts_match_ websearch_to_tsquery xml xml_is_well_formed";
 
-/// Words in a function's source that make its answer depend on more than tables.
-const UNSETTLED: &[&str] = &[
-    "now",
-    "current_date",
-    "current_time",
-    "current_timestamp",
-    "localtime",
-    "localtimestamp",
+/// What makes a function's answer depend on more than tables, when its source has it.
+const UNSETTLED_CALLS: &[&str] = &[
+    "age",
     "clock_timestamp",
-    "statement_timestamp",
-    "transaction_timestamp",
-    "random",
-    "gen_random_uuid",
     "current_setting",
+    "gen_random_uuid",
+    "now",
+    "random",
+    "statement_timestamp",
+    "timeofday",
+    "transaction_timestamp",
 ];
+const UNSETTLED_WORDS: &[&str] =
+    &["current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"];
 
 /// The functions $1, those behind the operators $2, and the user's functions named $3, each
 /// aggregate with its parts.
 const FUNCTIONS: &str = "with called (oid) as ( \
        select unnest($1) union select oprcode::oid from pg_operator where oid = any($2) \
        union select oid from pg_proc where proname = any($3::name[]) and oid >= 16384) \
-     select p.oid, p.proname::text, p.provolatile::text, p.pronargs, l.lanname in ('c', 'internal'), \
-       case when p.oid >= 16384 then coalesce(pg_get_function_sqlbody(p.oid), p.prosrc) else '' end \
+     select p.oid, p.proname::text, p.provolatile::text, p.pronargs, \
+       case when p.oid < 16384 or l.lanname in ('c', 'internal') then '' else \
+         concat(pg_get_expr(p.proargdefaults, 0), '; ', coalesce(pg_get_function_sqlbody(p.oid), p.prosrc)) end \
      from pg_proc p join pg_language l on l.oid = p.prolang \
      where p.oid = any(array(select oid from called union \
        select unnest(array[aggtransfn, aggfinalfn])::oid from pg_aggregate \
        where aggfnoid >= 16384 and aggfnoid in (select oid from called)))";
 
-const TABLES_NAMED: &str = "select distinct relname::text from pg_class \
-     where relname = any($1::name[]) and oid >= 16384 and relkind in ('r', 'p', 'v', 'm', 'f') order by 1";
+/// The relations that the names $1 stand for, each a name or a schema and a name.
+const RELATIONS: &str = "select distinct c.oid::regclass::text from unnest($1) as written, parse_ident(written) as parts \
+     join pg_class c on c.relname = parts[cardinality(parts)]::name join pg_namespace n on n.oid = c.relnamespace \
+     where c.relkind in ('r', 'p', 'v', 'm', 'f') \
+       and case cardinality(parts) when 1 then pg_table_is_visible(c.oid) else n.nspname = parts[1]::name end order by 1";
 
 impl Inspector {
-    /// Returns whether none of the functions can write or change a setting.
+    /// Adds to `tree` what the functions plainly read. Returns whether none of them can write or
+    /// change a setting.
     pub(super) async fn judge_functions(
         &mut self,
-        tree: &Tree,
+        tree: &mut Tree,
         subject: &Subject,
         finding: &mut Finding,
     ) -> Result<bool, Stop> {
-        let mut called =
-            (Vec::from_iter(tree.functions.clone()), Vec::from_iter(tree.operators.clone()), Vec::new());
-        let mut judged = BTreeSet::new();
-        let mut self_contained = true;
-        // Postgres does not record what a function calls, so later rounds follow the names in its source.
-        while !(called.0.is_empty() && called.1.is_empty() && called.2.is_empty()) {
+        let (mut judged, mut names, mut self_contained) = (BTreeSet::new(), BTreeSet::<String>::new(), true);
+        let mut may_be_folded = false;
+        // Postgres does not record what a function uses, so each round follows the names in the sources.
+        loop {
+            let (functions, operators) =
+                (Vec::from_iter(tree.functions.clone()), Vec::from_iter(tree.operators.clone()));
+            let called = Vec::from_iter(names.clone());
             let values = [
-                (&called.0 as _, Type::OID_ARRAY),
-                (&called.1 as _, Type::OID_ARRAY),
-                (&called.2 as _, Type::TEXT_ARRAY),
+                (&functions as _, Type::OID_ARRAY),
+                (&operators as _, Type::OID_ARRAY),
+                (&called as _, Type::TEXT_ARRAY),
             ];
             let rows = self.ask(FUNCTIONS, &values).await?;
-            called = Default::default();
-            for row in rows.iter().filter(|row| judged.insert(row.get::<_, Oid>(0))) {
-                let (oid, name, volatility): (Oid, &str, &str) = (row.get(0), row.get(1), row.get(2));
-                let (arguments, is_compiled, source): (i16, bool, &str) =
-                    (row.get(3), row.get(4), row.get(5));
-                let is_builtin = oid < FIRST_USER_OID;
-                let words = if is_compiled { Vec::new() } else { words(source) };
-                let tables = self.tables_named(&words).await?;
+            let new: Vec<_> = rows.iter().filter(|row| judged.insert(row.get::<_, Oid>(0))).collect();
+            if new.is_empty() {
+                finding.would_freeze = may_be_folded && !self_contained;
+                return Ok(self_contained);
+            }
+            for row in new {
+                let (oid, name, volatility, arguments): (Oid, &str, &str, i16) =
+                    (row.get(0), row.get(1), row.get(2), row.get(3));
+                let (is_builtin, source) = (oid < FIRST_USER_OID, Source::read(row.get(4)));
+                let relations = self.find_relations(&source.relations).await?;
+                let is_pure = volatility == "i" && relations.is_empty() && !source.is_unsettled;
+                may_be_folded |= volatility == "i" && !is_builtin;
                 finding.objects.insert(oid);
-                self_contained &= volatility == "i" && tables.is_empty() || is_builtin && volatility == "s";
+                self_contained &= is_pure || is_builtin && volatility == "s";
 
-                let doubt = match volatility {
+                finding.unwatchable.extend(match volatility {
                     "v" if is_builtin => Some(format!("{name}() is volatile")),
                     "v" => Some(format!("{name}() is volatile; declare it STABLE if it only reads")),
                     "s" if is_builtin && !is_settled(name, arguments) => {
                         Some(format!("{name}() depends on more than tables"))
                     }
-                    _ if words.iter().any(|word| UNSETTLED.contains(&word.as_str())) => {
-                        Some(format!("{name}() uses the clock, chance or a setting"))
-                    }
-                    _ if is_builtin || subject.reads.is_some() || volatility == "i" && tables.is_empty() => {
-                        None
-                    }
+                    _ if source.is_unsettled => Some(format!("{name}() uses the clock, chance or a setting")),
+                    _ if is_builtin || is_pure || subject.reads.is_some() => None,
                     _ => {
-                        let guess = if tables.is_empty() { "nothing".to_owned() } else { tables.join(", ") };
+                        let guess =
+                            if relations.is_empty() { "nothing".to_owned() } else { relations.join(", ") };
                         Some(format!("{name}() may read tables; list them, such as `-- @reads {guess}`"))
                     }
-                };
-                finding.unwatchable.extend(doubt);
-                called.2.extend(words);
+                });
+                names.extend(source.calls);
+                // A `@reads` line goes out of date when its function is replaced, so it is topped up.
+                for relation in relations.iter().filter(|_| subject.reads.is_some()) {
+                    if let Ok((_, Some(mut more))) =
+                        self.parse(&format!("select * from {relation}"), None).await
+                    {
+                        more.relations.retain(|relation| !tree.relations.contains(relation));
+                        *tree = std::mem::take(tree).merge(more);
+                    }
+                }
             }
         }
-        Ok(self_contained)
     }
 
-    async fn tables_named(&mut self, words: &[String]) -> Result<Vec<String>, Stop> {
-        if words.is_empty() {
+    async fn find_relations(&mut self, names: &[String]) -> Result<Vec<String>, Stop> {
+        if names.is_empty() {
             return Ok(Vec::new());
         }
-        Ok(self
-            .ask(TABLES_NAMED, &[(&words, Type::TEXT_ARRAY)])
-            .await?
-            .iter()
-            .map(|row| row.get(0))
-            .collect())
+        Ok(self.ask(RELATIONS, &[(&names, Type::TEXT_ARRAY)]).await?.iter().map(|row| row.get(0)).collect())
     }
 }
 
@@ -126,15 +134,45 @@ fn is_settled(name: &str, arguments: i16) -> bool {
             .any(|settled| settled == name || settled.ends_with('_') && name.starts_with(settled))
 }
 
-/// The names in a function's source.
-fn words(source: &str) -> Vec<String> {
-    let name = |token: lexer::Token<'_>| match token.kind {
-        Kind::Word => Some(token.text.to_ascii_lowercase()),
-        Kind::QuotedName => Some(token.text.trim_matches('"').to_owned()),
-        Kind::String if !token.text.contains(' ') && lexer::names_the_clock(token.text) => {
-            Some("now".to_owned())
+/// What a function's source shows without being parsed.
+#[derive(Debug, Default, PartialEq)]
+struct Source {
+    calls: Vec<String>,
+    /// What follows FROM or JOIN, as it is written.
+    relations: Vec<String>,
+    is_unsettled: bool,
+}
+
+impl Source {
+    fn read(text: &str) -> Self {
+        let tokens: Vec<Token<'_>> = lexer::code(text).collect();
+        let is_name = |token: &Token<'_>| {
+            token.kind == Kind::QuotedName && token.text.len() > 2
+                || token.kind == Kind::Word && !token.text.starts_with(|first: char| first.is_ascii_digit())
+        };
+        let mut source = Self::default();
+        for (index, token) in tokens.iter().enumerate() {
+            source.is_unsettled |= token.is(UNSETTLED_WORDS)
+                || token.kind == Kind::String
+                    && !token.text.contains(' ')
+                    && lexer::names_the_clock(token.text);
+            match &tokens[index + 1..] {
+                [schema, dot, name, ..]
+                    if token.is(&["from", "join"]) && dot.is(&["."]) && is_name(schema) && is_name(name) =>
+                {
+                    source.relations.push(format!("{}.{}", schema.text, name.text));
+                }
+                [name, ..] if token.is(&["from", "join"]) && is_name(name) => {
+                    source.relations.push(name.text.to_owned())
+                }
+                [open, ..] if open.is(&["("]) && is_name(token) => {
+                    source.is_unsettled |= token.is(UNSETTLED_CALLS);
+                    let quoted = token.text.strip_prefix('"').and_then(|name| name.strip_suffix('"'));
+                    source.calls.push(quoted.map_or_else(|| token.text.to_ascii_lowercase(), str::to_owned));
+                }
+                _ => {}
+            }
         }
-        _ => None,
-    };
-    lexer::code(source).filter_map(name).collect::<BTreeSet<_>>().into_iter().collect()
+        source
+    }
 }

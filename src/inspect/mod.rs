@@ -63,8 +63,9 @@ pub struct Finding {
     pub writes: bool,
     /// Whether it calls nothing that could write or change a setting.
     pub self_contained: bool,
-    /// Whether it has a literal such as `'now'`, which a prepared statement would freeze.
-    pub freezes_the_clock: bool,
+    /// Whether a prepared statement would freeze a value: a literal such as `'now'`, or the result of
+    /// a function that is called IMMUTABLE and is not.
+    pub would_freeze: bool,
     /// The parameters that may be read as a date, and so could be `today`.
     pub date_parameters: Vec<usize>,
     pub tables: Vec<TableUse>,
@@ -189,7 +190,7 @@ impl Inspector {
 
     async fn inspect(&mut self, subject: &Subject) -> Result<Finding, Stop> {
         let mut finding = Finding::default();
-        let mut trees = Vec::new();
+        let (mut trees, mut has_clock_literal) = (Vec::new(), false);
         if let Some(sql) = &subject.sql {
             let (statement, tree) = self.parse(sql, subject.json_parameter).await?;
             finding.parameters = statement.params().to_vec();
@@ -199,10 +200,9 @@ impl Inspector {
                 .map(|column| (column.name().to_owned(), column.type_().clone()))
                 .collect();
             finding.writes = tree.as_ref().is_some_and(|tree| tree.writes);
-            finding.freezes_the_clock =
-                tree.as_ref().is_none_or(|tree| tree.has_date_literal || tree.parses_text)
-                    && lexer::code(sql)
-                        .any(|token| token.kind == lexer::Kind::String && lexer::names_the_clock(token.text));
+            has_clock_literal = tree.as_ref().is_none_or(|tree| tree.has_date_literal || tree.parses_text)
+                && lexer::code(sql)
+                    .any(|token| token.kind == lexer::Kind::String && lexer::names_the_clock(token.text));
             trees.push(tree);
         }
         for (index, default) in &subject.defaults {
@@ -211,7 +211,7 @@ impl Inspector {
             parsed.map_err(|stop| stop.blame(|reason| Flaw::Default(*index, reason)))?;
         }
         for (index, name) in subject.reads.iter().flatten().enumerate() {
-            let parsed = self.parse(&format!("select from {name}"), None).await;
+            let parsed = self.parse(&format!("select * from {name}"), None).await;
             trees.push(parsed.map_err(|stop| stop.blame(|reason| Flaw::Reads(index, reason)))?.1);
         }
 
@@ -219,17 +219,18 @@ impl Inspector {
         if !understood {
             finding.unwatchable.push("Postgres does not say what this kind of statement reads".into());
         }
-        let tree = trees.into_iter().flatten().fold(Tree::default(), Tree::merge);
-        if tree.reads_the_clock || finding.freezes_the_clock {
+        let mut tree = trees.into_iter().flatten().fold(Tree::default(), Tree::merge);
+        finding.self_contained = self.judge_functions(&mut tree, subject, &mut finding).await? && understood;
+        finding.would_freeze |= has_clock_literal;
+        if tree.reads_the_clock || has_clock_literal {
             finding.unwatchable.push("it reads the clock".into());
-        }
-        if subject.sql.is_none() && tree.relations.is_empty() {
-            finding.unwatchable.push("its loader names no table".into());
         }
         if tree.samples {
             finding.unwatchable.push("it uses TABLESAMPLE".into());
         }
-        finding.self_contained = self.judge_functions(&tree, subject, &mut finding).await? && understood;
+        if subject.sql.is_none() && tree.relations.is_empty() {
+            finding.unwatchable.push("its loader names no table".into());
+        }
         self.judge_tables(&tree, subject, understood, &mut finding).await?;
         self.add_types(&tree, &mut finding).await?;
         finding.date_parameters = (0..finding.parameters.len())
@@ -293,13 +294,5 @@ fn holds_a_date(kind: &Type) -> bool {
         }
         Kind::Composite(fields) => fields.iter().any(|field| holds_a_date(field.type_())),
         _ => [Type::DATE, Type::TIME, Type::TIMETZ, Type::TIMESTAMP, Type::TIMESTAMPTZ].contains(kind),
-    }
-}
-
-/// The type under any domains.
-pub fn base_type(kind: &Type) -> &Type {
-    match kind.kind() {
-        Kind::Domain(inner) => base_type(inner),
-        _ => kind,
     }
 }

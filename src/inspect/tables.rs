@@ -6,9 +6,9 @@ use tokio_postgres::Row;
 use tokio_postgres::types::{Kind, Oid, Type};
 
 use super::tree::Tree;
-use super::{Finding, Flaw, Inspector, Stop, Subject, Watch, base_type};
+use super::{Finding, Flaw, Inspector, Stop, Subject, Watch};
 use crate::changes::install::Trigger;
-use crate::postgres::FIRST_USER_OID;
+use crate::postgres::{FIRST_USER_OID, base_type};
 
 /// `log_` and the column's name must fit in a function's name.
 const LONGEST_COLUMN: usize = 59;
@@ -17,7 +17,10 @@ const LONGEST_COLUMN: usize = 59;
 const FAMILY: &str = r"with recursive family (oid) as (
        select $1 union select inhrelid from pg_inherits join family on inhparent = family.oid)
      select c.oid, c.oid::regclass::text as name, format('%I.%I', n.nspname, c.relname) as full_name,
-       c.relkind::text as kind, coalesce(t.loggers, '{}') as loggers, coalesce(t.seeds, '{}') as seeds
+       c.relkind::text as kind, coalesce(t.loggers, '{}') as loggers, coalesce(t.seeds, '{}') as seeds,
+       exists (select from pg_trigger o join pg_proc p on p.oid = o.tgfoid
+         where o.tgrelid = c.oid and p.pronamespace is distinct from to_regnamespace('larder')
+           and p.proname !~ '^RI_FKey_(check|noaction|restrict)') as runs_code
      from pg_class c join pg_namespace n on n.oid = c.relnamespace, lateral (
        select array_agg(p.proname::text) as loggers,
          array_agg(substring(encode(t.tgargs, 'escape') from '^[0-9]{1,18}')::bigint) as seeds
@@ -68,8 +71,9 @@ struct Resolved {
     table: Oid,
     column: String,
     parameter: usize,
-    /// SQL that gives the watched values as rows of `v`, in the column's type and collation.
-    values: Result<(String, String), String>,
+    /// The cast that gives a value the column's type and collation, or why the watch cannot be used.
+    cast: Result<String, String>,
+    is_array: bool,
 }
 
 impl Inspector {
@@ -99,6 +103,8 @@ impl Inspector {
             let family = self.ask(FAMILY, &[(&relation, Type::OID)]).await?;
             let Some(root) = family.first() else { continue };
             finding.objects.extend(family.iter().map(|member| member.get::<_, Oid>("oid")));
+            // Another trigger, or a cascade to a table that has one, can do anything.
+            finding.self_contained &= !(tree.writes && family.iter().any(|member| member.get("runs_code")));
             let name: String = root.get("name");
             let mut watched: Vec<&Resolved> =
                 watches.iter().filter(|watch| watch.table == relation).collect();
@@ -108,7 +114,7 @@ impl Inspector {
             } else if times > 1 {
                 Some(format!("it is read {times} times, and the watch may hold for only one"))
             } else {
-                watched.iter().find_map(|watch| watch.values.clone().err())
+                watched.iter().find_map(|watch| watch.cast.clone().err())
             };
             if let Some(objection) = objection.filter(|_| !watched.is_empty()) {
                 finding.notes.push(format!("the @watch on {name} is ignored: {objection}"));
@@ -136,42 +142,46 @@ impl Inspector {
         let (relation, number) =
             (found.table_oid().unwrap_or_default(), found.column_id().unwrap_or_default());
         let kind = base_type(found.type_());
-        let values = [(&relation as _, Type::OID), (&number as _, Type::INT2), (&kind.oid() as _, Type::OID)];
-        let rows = self.ask(COLUMN, &values).await?;
-        let Some(facts) = rows.first().filter(|_| number > 0) else {
-            let values = Err(format!("{column} is not an ordinary column"));
-            return Ok(Resolved { table: relation, column: column.clone(), parameter: *parameter, values });
-        };
-        let (name, is_virtual, collation, type_name): (String, bool, &str, &str) =
-            (facts.get(0), facts.get(1), facts.get(2), facts.get(3));
         if defines_parameter {
             finding.parameters.push(kind.clone());
         }
+        let values = [(&relation as _, Type::OID), (&number as _, Type::INT2), (&kind.oid() as _, Type::OID)];
+        let rows = self.ask(COLUMN, &values).await?;
+        let Some(facts) = rows.first().filter(|_| number > 0) else {
+            let cast = Err(format!("{column} is not an ordinary column"));
+            return Ok(Resolved {
+                table: relation,
+                column: column.clone(),
+                parameter: *parameter,
+                cast,
+                is_array: false,
+            });
+        };
+        let (name, is_virtual, collation, type_name): (String, bool, &str, &str) =
+            (facts.get(0), facts.get(1), facts.get(2), facts.get(3));
 
         let given = base_type(&finding.parameters[*parameter]);
-        let (given, source) = match given.kind() {
-            Kind::Array(element) => {
-                (base_type(element), format!("pg_catalog.unnest(${}) as larder_values (v)", parameter + 1))
-            }
-            _ => (given, format!("(select ${}) as larder_values (v)", parameter + 1)),
+        let (given, is_array) = match given.kind() {
+            Kind::Array(element) => (base_type(element), true),
+            _ => (given, false),
         };
         let both_in = |family: &[Type]| family.contains(kind) && family.contains(given);
         let has_hash =
             self.ask(&format!("select hash_array_extended(array[null::{type_name}], 0)"), &[]).await;
-        let values = match has_hash {
+        let cast = match has_hash {
             Err(Stop::Failure(failure)) => return Err(Stop::Failure(failure)),
             Err(_) => Err(format!("Postgres cannot hash the type {type_name}")),
             _ if is_virtual || name.len() > LONGEST_COLUMN || matches!(kind.kind(), Kind::Array(_)) => {
                 Err(format!("{name} is an array, is virtual, or has too long a name"))
             }
             // Integers of all sizes hash alike, and a cast could overflow.
-            _ if both_in(&[Type::INT2, Type::INT4, Type::INT8]) => Ok(("v".to_owned(), source)),
+            _ if both_in(&[Type::INT2, Type::INT4, Type::INT8]) => Ok(String::new()),
             _ if kind == given || both_in(&[Type::TEXT, Type::VARCHAR]) => {
-                Ok((format!("v::{type_name}{collation}"), source))
+                Ok(format!("::{type_name}{collation}"))
             }
             _ => Err(format!("{name} is {type_name} and the parameter is {given}")),
         };
-        Ok(Resolved { table: relation, column: name, parameter: *parameter, values })
+        Ok(Resolved { table: relation, column: name, parameter: *parameter, cast, is_array })
     }
 }
 
@@ -191,7 +201,7 @@ fn table_use(name: String, family: &[Row], watched: &[&Resolved]) -> TableUse {
     let members: Vec<&Row> = family.iter().filter(|member| member.get::<_, &str>("kind") == "r").collect();
     let mut is_logged = members.iter().all(|member| !member.get::<_, Vec<&str>>("loggers").is_empty());
     let mut watches = Vec::new();
-    for Resolved { column, parameter, values, .. } in watched {
+    for Resolved { column, parameter, cast, is_array, .. } in watched {
         let seed_of = |member: &&Row| {
             let index = member
                 .get::<_, Vec<&str>>("loggers")
@@ -201,14 +211,18 @@ fn table_use(name: String, family: &[Row], watched: &[&Resolved]) -> TableUse {
         };
         let seeds: Option<BTreeSet<i64>> = members.iter().map(seed_of).collect();
         is_logged &= seeds.is_some();
-        let (value, source) = values.as_ref().expect("a table with a refused watch has none");
-        // A null parameter usually means "no filter", so it gives a null tag: every row.
+        let (cast, given) =
+            (cast.as_ref().expect("a table with a refused watch has none"), format!("${}", parameter + 1));
         let tags = |seed: i64| {
-            format!(
-                "case when ${} is null then array[null::bigint] else \
-                 array(select pg_catalog.hash_array_extended(array[{value}], {seed}) from {source}) end",
-                parameter + 1
-            )
+            let tag = |value: &str| format!("pg_catalog.hash_array_extended(array[{value}{cast}], {seed})");
+            let tags = match is_array {
+                true => {
+                    format!("array(select {} from pg_catalog.unnest({given}) as larder_values (v))", tag("v"))
+                }
+                false => format!("array[{}]", tag(&given)),
+            };
+            // A null parameter usually means "no filter", so it gives a null tag: every row.
+            format!("case when {given} is null then array[null::bigint] else {tags} end")
         };
         watches.push(WatchedColumn {
             column: column.clone(),

@@ -106,6 +106,7 @@ impl Tree {
         self.operators.extend(other.operators);
         self.user_types.extend(other.user_types);
         self.reads_the_clock |= other.reads_the_clock;
+        self.writes |= other.writes;
         self.samples |= other.samples;
         self.parses_text |= other.parses_text;
         self

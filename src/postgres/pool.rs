@@ -147,6 +147,10 @@ impl Database {
         self.reads.has_room()
     }
 
+    pub fn is_saturated(&self) -> bool {
+        self.reads.waiting() + self.writes.waiting() > 0
+    }
+
     /// No connection that is open now is used for another query.
     pub fn retire_connections(&self) {
         *self.retired_at.lock() = Instant::now();
@@ -202,14 +206,16 @@ impl Connection {
         }
     }
 
-    /// Undoes settings that a committed statement may have left in the session.
+    /// Removes what a committed statement may have left in the session, for the next caller to find.
     pub fn reset(&self) -> String {
         let again = if self.is_pooled() {
             "set client_encoding = 'UTF8'".to_owned()
         } else {
             set_timeout("session", self.timeout)
         };
-        format!("reset role; reset all; {again}")
+        format!(
+            "reset role; reset all; close all; discard temp; select pg_catalog.pg_advisory_unlock_all(); {again}"
+        )
     }
 
     fn object(&self) -> &Object {

@@ -4,7 +4,7 @@ use std::error::Error as StdError;
 
 use bytes::BytesMut;
 use futures_util::future::join3;
-use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
+use tokio_postgres::types::{Format, IsNull, Kind, ToSql, Type, to_sql_checked};
 use tokio_postgres::{Client, Error, Row, Statement};
 
 pub struct Query {
@@ -65,4 +65,12 @@ impl ToSql for Text {
     }
 
     to_sql_checked!();
+}
+
+/// The type under any domains.
+pub fn base_type(kind: &Type) -> &Type {
+    match kind.kind() {
+        Kind::Domain(inner) => base_type(inner),
+        _ => kind,
+    }
 }

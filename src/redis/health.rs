@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
@@ -164,6 +165,9 @@ impl CacheHealth {
 
     fn transition(&mut self, address: &Address, state: State, context: &mut Context<Self>) {
         let shard = self.shards.get_mut(address).expect("only a known shard changes state");
+        if let Some(old) = &shard.link {
+            old.is_retired.store(true, Relaxed);
+        }
         shard.link = shard.connection.clone().filter(|_| state == State::Closed).map(|connection| {
             let actor = context.address().downgrade();
             Arc::new(Link::new(shard.pool.clone(), connection, self.timeout, actor, self.metrics.clone()))

@@ -58,6 +58,8 @@ pub struct Link {
     timeout: Duration,
     gets: Semaphore,
     set_bytes: Semaphore,
+    /// Set when the breaker opens, for requests that took the link just before.
+    pub(super) is_retired: AtomicBool,
     succeeded: [AtomicBool; 2],
     seconds: [Histogram; 2],
     actor: WeakAddr<CacheHealth>,
@@ -81,6 +83,7 @@ impl Link {
             timeout,
             gets: Semaphore::new(MOST_GETS),
             set_bytes: Semaphore::new(MOST_SET_BYTES),
+            is_retired: AtomicBool::new(false),
             succeeded: Default::default(),
             seconds: ["get", "set"].map(|op| metrics.redis_seconds.with_label_values(&[op])),
             actor,
@@ -122,6 +125,9 @@ impl Link {
             Call::Get => ("get", self.timeout),
             Call::Set => ("set", self.timeout * SET_PATIENCE),
         };
+        if self.is_retired.load(Relaxed) {
+            return Err(NoAnswer);
+        }
         let sent = Moment::now();
         match Fault::guard(op, limit, self.send(command)).await {
             Ok(value) => {

@@ -67,7 +67,7 @@ impl Redis {
         fault::register(metrics);
         let published = Arc::<Published>::default();
         // A little under the promised limit, which must also cover the timer's lateness.
-        let timeout = Duration::from_millis(settings.redis_timeout_ms).mul_f64(0.9);
+        let timeout = Duration::from_millis(settings.redis_timeout_ms).mul_f64(0.85);
         health::show_state(metrics, if target.is_some() { State::HalfOpen } else { State::Closed });
         let actor = target
             .map(|target| CacheHealth::new(target, timeout, published.clone(), metrics.clone()).start());

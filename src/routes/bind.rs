@@ -11,8 +11,8 @@ use tokio_postgres::types::{Kind, Type};
 
 use super::file::{Origin, RouteFile};
 use crate::http::Problem;
-use crate::inspect::base_type;
-use crate::postgres::Text;
+
+use crate::postgres::{Text, base_type};
 
 const DEEPEST_JSON: usize = 64;
 

@@ -102,7 +102,11 @@ impl Directives {
                 policy.one = Some(if argument.is_empty() { StatusCode::NOT_FOUND } else { status(400..500)? })
             }
             "status" => policy.status = Some(status(200..205)?),
-            "max-age" => policy.max_age = Some(duration(argument)?.as_secs().try_into().ok()?),
+            "max-age" => {
+                policy.max_age = Some(
+                    duration(argument).filter(|age| age.subsec_millis() == 0)?.as_secs().try_into().ok()?,
+                )
+            }
             "fresh-within" => policy.fresh_within = Some(duration(argument)?),
             "stale-if-error" => policy.stale_if_error = Some(duration(argument)?),
             "cache" => {
@@ -110,7 +114,9 @@ impl Directives {
                     Some(["off", "on"].iter().position(|word| argument.eq_ignore_ascii_case(word))? == 1)
             }
             "require" => {
-                let (claim, value) = sides()?;
+                // `==` or a list would be taken for one odd value, which no token has.
+                let (claim, value) = sides()
+                    .filter(|(_, value)| *value != unquote(value) || !value.contains(['=', ',', ' ']))?;
                 self.requirements.push(Requirement { claim: unquote(claim), value: unquote(value) });
             }
             "param" => {

@@ -10,7 +10,7 @@ use super::directives::Directives;
 use super::parameters::Sql;
 use crate::endpoint::Definition;
 use crate::inspect::{Subject, Watch};
-use crate::postgres::lexer::{self, Kind};
+use crate::postgres::lexer::{self, Kind, Token};
 
 pub const METHODS: [Method; 5] = [Method::GET, Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
 
@@ -53,6 +53,7 @@ impl RouteFile {
         let mut in_header = true;
         for token in lexer::tokens(&source.text) {
             in_header &= token.kind == Kind::Comment;
+            complaints.extend(lost_requirement(&token));
             let Some(line) =
                 token.text.strip_prefix("--").map(|line| line.trim_start_matches('-').trim_start())
             else {
@@ -105,6 +106,21 @@ impl RouteFile {
 
     pub fn parameter_names(&self) -> impl Iterator<Item = &str> {
         self.sql.parameters.iter().map(|(name, _)| name.as_str())
+    }
+
+    /// Who may call it, in words.
+    pub fn audience(&self) -> String {
+        let claims: Vec<String> = self
+            .directives
+            .requirements
+            .iter()
+            .map(|need| format!("{} = {}", need.claim, need.value))
+            .collect();
+        match (self.directives.policy.is_public, claims.is_empty()) {
+            (true, _) => "public".into(),
+            (false, true) => "any token".into(),
+            (false, false) => format!("a token with {}", claims.join(" and ")),
+        }
     }
 
     pub fn definition(&self) -> Definition {
@@ -202,6 +218,20 @@ impl RouteFile {
             }
         }
     }
+}
+
+/// A `@require` that is not where directives are read would leave its route open to any token.
+fn lost_requirement(token: &Token<'_>) -> Option<Complaint> {
+    let text = token.text.to_ascii_lowercase();
+    let line = text.strip_prefix("--").map_or("", |line| line.trim_start_matches('-').trim_start());
+    let lacks_its_sign = matches!(line.split_whitespace().collect::<Vec<_>>()[..], ["require", _, "=", _]);
+    let is_buried = text
+        .match_indices("@require ")
+        .any(|(at, _)| !text[..at].ends_with('`') && text.len() - at != line.len());
+    (token.kind == Kind::Comment && (lacks_its_sign || is_buried)).then(|| {
+        Complaint::new(token.start..token.end(), "this looks like `@require`, but would have no effect")
+            .help("give it a line of its own, like `-- @require role = staff`")
+    })
 }
 
 fn origin(name: &str, variables: &[(String, Range<usize>)], directives: &Directives) -> Origin {

@@ -7,7 +7,7 @@ use tokio_postgres::types::{Kind, Type};
 use super::file::Origin;
 use super::{Route, RouteTable};
 use crate::endpoint::Plan;
-use crate::inspect::base_type;
+use crate::postgres::base_type;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Direction {

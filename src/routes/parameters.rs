@@ -157,6 +157,27 @@ fn statement(file: &str) -> Result<Vec<Token<'_>>, Complaint> {
     if let Some(unclosed) = tokens.last().filter(|token| token.kind == Kind::Unclosed) {
         return Err(Complaint::new(whole(unclosed), "this quote or comment is never closed"));
     }
+    let hidden = |token: &Token<'_>| {
+        let is_hidden = |character: char| {
+            character == '\0'
+                || token.kind == Kind::Word && (character.is_whitespace() || character == '\u{200b}')
+        };
+        token
+            .text
+            .char_indices()
+            .find(|&(_, character)| is_hidden(character))
+            .map(|(at, character)| (token.start + at, character))
+    };
+    if let Some((at, character)) = lexer::tokens(file)
+        .filter(|token| token.start >= tokens.first().map_or(0, |first| first.start))
+        .find_map(|token| hidden(&token))
+    {
+        let message =
+            format!("the invisible character U+{:04X} is not white space in SQL", u32::from(character));
+        return Err(
+            Complaint::new(at..at + character.len_utf8(), message).help("replace it with an ordinary space")
+        );
+    }
     if let Some(semicolon) = tokens.iter().position(|token| token.is(&[";"])) {
         return Err(Complaint::new(
             whole(&tokens[semicolon + 1]),

@@ -15,7 +15,10 @@ pub fn verify(file: &RouteFile, inspection: Result<&Finding, &Flaw>, diagnostics
         Ok(finding) => finding,
         Err(Flaw::Sql(error)) => return add(explain(file, error)),
         Err(Flaw::Watch(index, reason)) => {
-            return add(Complaint::new(file.directives.watches[*index].1.clone(), reason));
+            let complaint = Complaint::new(file.directives.watches[*index].1.clone(), reason);
+            return add(
+                complaint.help("name a table that the route reads, not its alias, and one of its columns")
+            );
         }
         Err(Flaw::Reads(index, reason)) => {
             let span = file

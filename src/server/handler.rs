@@ -32,6 +32,7 @@ impl Service {
         match self.answer_at_once(request.head(), arrived) {
             Some(response) => Either::Left(ready(Ok(self.finish(request, response)))),
             None => Either::Right(Box::pin(async move {
+                let _under_way = self.under_way.clone();
                 let response = self.answer(request.head(), request.path(), payload, arrived).await;
                 Ok(self.finish(request, response))
             })),

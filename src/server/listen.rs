@@ -1,6 +1,7 @@
 //! The two listening sockets, their actix-web servers, and the orderly end of both.
 
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{Shutdown, SocketAddr, TcpListener, ToSocketAddrs};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
@@ -15,6 +16,8 @@ use super::{ServerSettings, Service, admin};
 
 /// Longer than the 60 s after which most load balancers drop an idle connection, so that they close first.
 const KEEP_ALIVE: Duration = Duration::from_secs(75);
+/// How long answers that are ready may take to leave, at shutdown.
+const LAST_WRITES: Duration = Duration::from_secs(5);
 const BACKLOG: i32 = 4096;
 
 /// Bound before anything else starts, so that a taken port fails at once.
@@ -27,6 +30,7 @@ pub struct Running {
     pub routes: SocketAddr,
     pub admin: SocketAddr,
     handles: [ServerHandle; 2],
+    listener: Socket,
     service: &'static Service,
 }
 
@@ -47,6 +51,7 @@ impl Listeners {
 
     pub fn serve(self, service: &'static Service, settings: &ServerSettings) -> Result<Running> {
         let (routes, admin) = (self.routes.local_addr()?, self.admin.local_addr()?);
+        let listener = self.routes.try_clone()?.into();
         let workers = settings
             .workers
             .map_or_else(|| thread::available_parallelism().map_or(1, usize::from), usize::from);
@@ -62,7 +67,7 @@ impl Listeners {
         // So that a client who leaves drops its request, which cancels its query.
         .h1_allow_half_closed(false)
         .disable_signals()
-        .shutdown_timeout(settings.cache.query_timeout_ms / 1000 + 2)
+        .shutdown_timeout(LAST_WRITES.as_secs())
         .listen(self.routes)?
         .run();
         let admin_server =
@@ -74,7 +79,7 @@ impl Listeners {
                 .run();
         let handles = [routes_server.handle(), admin_server.handle()];
         actix::spawn(async { drop(tokio::join!(routes_server, admin_server)) });
-        Ok(Running { routes, admin, handles, service })
+        Ok(Running { routes, admin, handles, listener, service })
     }
 }
 
@@ -85,8 +90,45 @@ impl Running {
         self.service.is_draining.store(true, Relaxed);
         tokio::time::sleep(drain).await;
         let [routes, admin] = self.handles;
+        #[cfg(target_os = "linux")]
+        empty_the_queue(&self.listener).await;
+        // actix-web would end each idle worker at once, and with it the Postgres connections that it
+        // opened and that other workers are using. So only the socket closes until all are idle.
+        routes.pause().await;
+        let _ = self.listener.shutdown(Shutdown::Read);
+        let all_answered = async {
+            while Arc::strong_count(&self.service.under_way) > 1 {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        let _ =
+            tokio::time::timeout(self.service.larder.0.cache.database.timeout + LAST_WRITES, all_answered)
+                .await;
+        drop(self.listener);
         routes.stop(true).await;
         admin.stop(false).await;
+    }
+}
+
+/// Closing a socket resets the connections that wait in its queue, and a proxy will not send a POST
+/// twice. So the socket first ignores new handshakes, while its queue is taken. Those clients try
+/// again, are refused, and can safely go elsewhere.
+#[cfg(target_os = "linux")]
+async fn empty_the_queue(listener: &Socket) {
+    use socket2::SockFilter;
+    const LOAD_BYTE: u16 = 0x30;
+    const JUMP_IF_SET: u16 = 0x45;
+    const KEEP_BYTES: u16 = 0x06;
+    const TCP_FLAGS: u32 = 13;
+    const SYN: u32 = 0x02;
+    let drop_handshakes = [
+        SockFilter::new(LOAD_BYTE, 0, 0, TCP_FLAGS),
+        SockFilter::new(JUMP_IF_SET, 0, 1, SYN),
+        SockFilter::new(KEEP_BYTES, 0, 0, 0),
+        SockFilter::new(KEEP_BYTES, 0, 0, u32::MAX),
+    ];
+    if listener.attach_filter(&drop_handshakes).is_ok() {
+        tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }
 

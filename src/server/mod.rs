@@ -36,6 +36,8 @@ pub struct Service {
     /// For requests that belong to no route.
     unmatched: Meter,
     is_draining: AtomicBool,
+    /// Each request that has to wait holds a clone.
+    under_way: Arc<()>,
 }
 
 impl Service {
@@ -45,8 +47,15 @@ impl Service {
         let larder = Larder::start(settings.cache.clone()).await?;
         let unmatched = Meter::new("unmatched", Method::GET, StatusCode::NOT_FOUND, &larder.0.metrics);
         let table = ArcSwapOption::empty();
-        let service =
-            Box::leak(Box::new(Self { larder, table, tokens, cors, unmatched, is_draining: false.into() }));
+        let service = Box::leak(Box::new(Self {
+            larder,
+            table,
+            tokens,
+            cors,
+            unmatched,
+            is_draining: false.into(),
+            under_way: Arc::default(),
+        }));
         service.tokens.fetch_keys_in_background();
         Ok(service)
     }

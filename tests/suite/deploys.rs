@@ -10,9 +10,11 @@ fn a_signal_fails_readiness_then_finishes_what_is_under_way() {
     );
     for signal in [Signal::SIGTERM, Signal::SIGINT] {
         let mut app = world.serve(&[("LARDER_DRAIN_MS", "1500"), ("LARDER_QUERY_TIMEOUT_MS", "120000")]);
+        // One worker opens the Postgres connection and falls idle, and the other then uses it.
+        assert_has(&read_all(raw_get(app.port, "/groups/1")), "200 OK");
         world.db.run("select pg_advisory_lock(1)");
         let under_way = raw(app.port, "POST /wait HTTP/1.1\r\nHost: t\r\nContent-Length: 0\r\n\r\n");
-        let _idle = raw(app.port, "GET /groups/1 HTTP/1.1\r\nHost: t\r\n\r\n");
+
         eventually("it waits", || world.db.number("select count(*) from pg_locks where not granted") == 1);
 
         app.process.signal(signal);
@@ -20,6 +22,7 @@ fn a_signal_fails_readiness_then_finishes_what_is_under_way() {
         let draining = app.get("/groups/1");
         assert_eq!((draining.status, draining.header("connection")), (200, "close"));
         eventually("it stops listening", || std::net::TcpStream::connect(("127.0.0.1", app.port)).is_err());
+        throughout(1200, || assert!(app.process.exit_status().is_none()));
         world.db.run("select pg_advisory_unlock(1)");
         assert_has(&read_all(under_way), "200 OK");
         eventually("it exits", || app.process.exit_status().is_some());

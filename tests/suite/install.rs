@@ -198,3 +198,13 @@ fn a_new_instance_starts_warm_from_redis_while_the_database_is_written_to() {
         assert_eq!(second.get("/busy/1").ok()[0]["count"], 1000);
     });
 }
+
+#[test]
+fn the_owner_can_still_dump_a_database_that_a_superuser_installed_into() {
+    let world = World::new(
+        &format!("{ITEMS} create role owner login password 'secret'; alter table items owner to owner"),
+        &[BY_GROUP],
+    );
+    let mut pg_dump = std::process::Command::new(Postgres::program("pg_dump").unwrap());
+    assert_has(&succeeds(pg_dump.arg(world.url_as("owner"))), "COPY public.items");
+}

@@ -19,6 +19,7 @@ mod monitoring;
 mod overload;
 mod postgres_faults;
 mod postgres_setups;
+mod recipes;
 mod redis_faults;
 mod redis_setups;
 mod route_errors;

@@ -22,6 +22,7 @@ fn a_commit_that_the_feed_never_saw_survives_a_crash_or_restart() {
         world.connect().run(&format!("update items set v = {round}"));
         end(&mut world.postgres);
         world.postgres.start_again().unwrap();
+        pass_the_bound();
         proxy.set(Fault::None);
         assert_eq!(value(app.warm(GROUP)), round);
     }

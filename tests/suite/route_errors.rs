@@ -32,6 +32,12 @@ fn check_reports_every_error_at_once_with_its_place_and_a_fix() {
         ("-- GET /u\nselect 1\n-- @require role = staff", "3:4", "move it above"),
         ("-- POST /v\nset role none", "2:1", "cannot be a route"),
         ("-- GET /w\nselect $1", "2:8", "`:id`"),
+        ("-- GET /x\n/* @require role = staff */\nselect 1", "2:1", "a line of its own"),
+        ("-- GET /y\n-- Staff only. @require role = staff\nselect 1", "2:1", "a line of its own"),
+        ("-- GET /z\n-- require role = staff\nselect 1", "2:1", "a line of its own"),
+        ("-- GET /aa\n-- @require role == staff\nselect 1", "2:4", "`@require role = staff`"),
+        ("-- GET /ab\nselect\u{a0}1", "2:7", "U+00A0"),
+        ("-- GET /ac\nselect '\0'", "2:9", "U+0000"),
     ];
     let world = World::uninstalled(ITEMS, &cases.map(|(text, ..)| text));
     let report = fails(&mut world.command(&["check"], &[]));
@@ -46,7 +52,7 @@ fn check_reports_every_error_at_once_with_its_place_and_a_fix() {
         );
     }
     assert_has(&report, "3 | select 'é', items.grq\n  |             ^^^^^^^^^\n");
-    assert_has(&report, "24 errors in the route files");
+    assert_has(&report, "30 errors in the route files");
 }
 
 #[test]
@@ -67,7 +73,8 @@ fn files_as_people_save_them_work_like_clean_ones() {
     world.write_route("nested/Groups.SQL", &saved);
     world.write_route(".#lock.sql", "not SQL");
     world.write_route("notes.txt", "not SQL");
-    assert_has(&world.install(), "watches items.grp = :grp");
+    assert_has(&world.check(), "after install it watches items.grp = :grp");
+    assert_has(&world.install(), "(public)\n    cached; watches items.grp = :grp");
     assert_eq!(world.serve(&[]).warm("/groups/2").ok(), json!([{"id": 3, "v": 0}]));
 }
 
@@ -82,6 +89,7 @@ fn database_errors_get_their_status_and_leak_no_text() {
         "-- POST /rows\n-- @public\n-- @one\ninsert into secret_table values (:id, :owner, :age) returning id",
         "-- POST /all\n-- @public\n-- @one\nupdate secret_table set age = 9 returning id",
         "-- POST /none\n-- @public\n-- @one 409\nwith first as (update secret_table set age = 9) select id from owners where false",
+        "-- POST /cast\n-- @public\nselect :id::text::int",
         "-- POST /raise/{code}\n-- @public\nselect complain(:code)",
     ];
     let world = World::new(schema, &routes);
@@ -91,7 +99,7 @@ fn database_errors_get_their_status_and_leak_no_text() {
         ("/rows", r#"{"id": 3, "owner": 2, "age": 1}"#, 409, "foreign_key", "`owner`"),
         ("/rows", r#"{"id": 3, "owner": 1, "age": 0}"#, 422, "check_failed", "`age`"),
         ("/rows", r#"{"id": 3, "owner": 1, "age": null}"#, 422, "not_null", "`age`"),
-        ("/rows", r#"{"id": "larder: no row ", "owner": 1, "age": 1}"#, 400, "invalid_parameter", "`id`"),
+        ("/cast", r#"{"id": "larder 0000000000000000: no row, of 0"}"#, 400, "invalid_parameter", "`id`"),
         ("/all", "", 500, "several_rows", "several"),
         ("/none", "", 409, "no_row", "No row"),
         ("/raise/PT410", "", 410, "raised", "Sold out."),

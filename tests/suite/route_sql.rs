@@ -71,7 +71,7 @@ fn parameters_of_any_type_come_from_the_path_the_query_or_the_body() {
     let reply =
         post("x", "\u{feff}{\"words\": [\"NULL\", null, \"}\"], \"exact\": 0.1000000000000000000000010}\r\n");
     assert_has(reply.text(), r#""words":["NULL",null,"}"],"exact":0.1000000000000000000000010}"#);
-    assert_has(&post("x?mood=sad", "").problem(400, "invalid_parameter"), "`mood`");
+    assert_has(&post("x?mood=sad", "").problem(400, "invalid_parameter"), "`mood` must be one of ok, fine");
     assert_has(&post("x?count=0", "").problem(422, "check_failed"), "`count`");
 
     assert_eq!(
@@ -154,4 +154,32 @@ fn openapi_describes_each_route_with_the_types_that_postgres_reports() {
         "date-time"
     );
     assert_eq!(order["security"], json!([{"token": []}]));
+}
+
+#[test]
+fn neither_a_trigger_nor_a_temporary_table_carries_one_callers_data_to_the_next() {
+    let schema = "create table parents (who text primary key); create table children (who text references parents on delete cascade);
+        create function note() returns trigger language plpgsql as $$ begin perform set_config('app.who', coalesce(new.who, old.who), false); return null; end $$;
+        create trigger note after insert or delete on children for each row execute function note();
+        create function collect(who text) returns setof text language plpgsql as
+          $$ begin create temp table if not exists seen (name text); insert into seen values (who); return query table seen; end $$;
+        insert into parents values ('a')";
+    let routes = [
+        "-- POST /child/{who}\n-- @public\ninsert into children values (:who)",
+        "-- POST /orphan/{who}\n-- @public\ndelete from parents where who = :who",
+        "-- POST /collect/{who}\n-- @public\nselect collect(:who)",
+        "-- GET /who\n-- @public\n-- @one\nselect concat(current_setting('app.who', true)) as who",
+    ];
+    let world = World::new(schema, &routes);
+    let app = world.serve(&[("LARDER_DB_POOL", "1")]);
+    for path in ["/child/a", "/orphan/a"] {
+        assert_eq!(
+            (app.send("POST", path, &[], "").status, app.get("/who").ok()),
+            (204, json!({"who": ""})),
+            "{path}"
+        );
+    }
+    for who in ["a", "b"] {
+        assert_eq!(app.send("POST", &format!("/collect/{who}"), &[], "").ok(), json!([{"collect": who}]));
+    }
 }

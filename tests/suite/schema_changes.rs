@@ -177,3 +177,20 @@ fn ddl_on_one_table_leaves_other_routes_cached_and_a_lock_blocks_no_hit() {
     throughout(300, || assert_eq!(app.get("/groups/1").cache(), "HIT"));
     world.db.run("rollback");
 }
+
+#[test]
+fn what_a_function_reads_is_followed_beyond_its_reads_line() {
+    let schema = "create type mood as enum ('ok'); create table a (m mood); create table b (m mood); insert into a values ('ok'), ('ok');
+        create view shown as table a; create function moods() returns text language sql stable as 'select string_agg(m::text, null) from shown'";
+    let world = World::new(schema, &["-- GET /moods\n-- @public\n-- @reads a\nselect moods()"]);
+    world.db.run("select larder.watch('b')");
+    let app = world.serve(&[]);
+    for change in [
+        "alter type mood rename value 'ok' to 'fine'",
+        "create or replace view shown as table a limit 1",
+        "create or replace function moods() returns text language sql stable as 'select count(*)::text from public.b'",
+        "insert into b values ('fine')",
+    ] {
+        world.assert_follows(&app, "/moods", "select moods()", change);
+    }
+}

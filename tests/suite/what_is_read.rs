@@ -9,6 +9,8 @@ const FUNCTIONS: &str = "
     create function loose() returns bigint language sql as 'select sum(v) from items';
     create function liar() returns bigint language sql immutable as 'select sum(v) from items';
     create function dated() returns date language sql stable as 'select current_date';
+    create function since(at date default current_date) returns date language sql stable as 'select at';
+    create function aged(born date) returns interval language sql stable as 'select age(born)';
     create function twice(n int) returns int language sql immutable as 'select n * 2';
     create function add_total(a bigint, b int) returns bigint language sql stable as 'select total()';
     create aggregate sneaky(int) (sfunc = add_total, stype = bigint);
@@ -47,6 +49,9 @@ fn check_says_what_each_route_watches_or_why_it_is_not_cached() {
         ("select 1 ### 2", "not cached: add_total() may read tables"),
         ("-- @reads items\nselect loose()", "not cached: loose() is volatile"),
         ("-- @reads nothing\nselect dated()", "not cached: dated() uses the clock"),
+        ("-- @reads nothing\nselect since()", "not cached: since() uses the clock"),
+        ("-- @reads nothing\nselect aged('2000-01-01')", "not cached: aged() uses the clock"),
+        ("-- @reads nothing\nselect total()", "cached; watches all of items"),
         ("select now()", "not cached: now() depends on more than tables"),
         ("select current_date", "not cached: it reads the clock"),
         ("select 'now'::timestamptz", "not cached: it reads the clock"),
@@ -125,5 +130,26 @@ fn fresh_within_zero_confirms_each_answer() {
         world.db.run(&format!("update items set v = {value}"));
         assert_eq!(app.get("/groups/2").ok()[0]["v"], value);
         assert_eq!(app.get("/groups/2").cache(), "HIT");
+    }
+}
+
+#[test]
+fn a_function_that_is_wrongly_immutable_is_not_frozen_in_a_prepared_statement() {
+    let schema = format!(
+        "{ITEMS}{FUNCTIONS} create function wrapper() returns bigint language sql immutable as 'select total()'"
+    );
+    let routes = [
+        "-- GET /liar\n-- @public\n-- @reads items\nselect liar()",
+        "-- GET /wrapper\n-- @public\n-- @reads items\nselect wrapper()",
+    ];
+    let world = World::new(&schema, &routes);
+    let app = world.serve(&[("LARDER_DB_POOL", "1")]);
+    for name in ["liar", "wrapper"] {
+        world.assert_follows(
+            &app,
+            &format!("/{name}"),
+            &format!("select {name}()"),
+            "update items set v = v + 1",
+        );
     }
 }
