@@ -43,11 +43,12 @@ fn millis(work: impl FnOnce()) -> f64 {
     began.elapsed().as_secs_f64() * 1000.0
 }
 
-/// The median of the second table's figure, over the median of the first's.
-fn watched_over_plain(figure: impl Fn(&str) -> f64) -> (f64, f64) {
-    let (plain, watched) = (0..rounds()).map(|_| (figure("plain"), figure("watched"))).unzip();
-    let plain = median(plain);
-    (median(watched) / plain, plain)
+/// Each table's median figure, over the first one's.
+fn against_the_first<const N: usize>(tables: [&str; N], figure: impl Fn(&str) -> f64) -> [f64; N] {
+    let rounds: Vec<[f64; N]> = (0..rounds()).map(|_| tables.map(&figure)).collect();
+    let medians: [f64; N] =
+        std::array::from_fn(|index| median(rounds.iter().map(|round| round[index]).collect()));
+    medians.map(|figure| figure / medians[0])
 }
 
 pub fn triggers(stage: &mut Stage, report: &mut Report) {
@@ -55,12 +56,19 @@ pub fn triggers(stage: &mut Stage, report: &mut Report) {
     db.run(
         "create table plain (id int primary key, grp int not null, v int not null);
          insert into plain select n, n / 20, 0 from generate_series(1, 200000) n;
-         create table watched (like plain including all); insert into watched table plain; select larder.watch('watched', 'grp')",
+         create table watched (like plain including all); insert into watched table plain; select larder.watch('watched', 'grp');
+         create table bare (like plain including all); insert into bare table plain;
+         create function one_insert() returns trigger language plpgsql as
+           'begin insert into larder.larder_log values (pg_current_xact_id(), 0, 0, tg_relid); return null; end';
+         create trigger one_insert after update on bare for each row execute function one_insert()",
     );
     db.run("select larder.renew()");
-    db.run("vacuum analyze plain, watched");
+    db.run("vacuum analyze plain, watched, bare");
     db.run("checkpoint");
-    let (ratio, plain) = watched_over_plain(|table| {
+    // As pgbench is usually run: it and Postgres share both cores.
+    let postmaster = world.postgres.process().unwrap().id().to_string();
+    succeeds(Command::new("taskset").args(["-pc", "0,1", &postmaster]));
+    let [_, watched, bare] = against_the_first(["plain", "watched", "bare"], |table| {
         let script = world.path("pgbench.sql");
         fs::write(
             &script,
@@ -68,21 +76,27 @@ pub fn triggers(stage: &mut Stage, report: &mut Report) {
         )
         .unwrap();
         let mut pgbench = Command::new("taskset");
-        pgbench.args(["-c", "1"]).arg(Postgres::program("pgbench").unwrap());
+        pgbench.args(["-c", "0,1"]).arg(Postgres::program("pgbench").unwrap());
         pgbench
             .args(["-n", "-c", "8", "-T", &setting("BENCH_SECONDS", 3).to_string(), "-f"])
             .arg(script)
             .arg(world.postgres.url());
         tps(&succeeds(&mut pgbench))
     });
-    report.figure("Single-row updates without triggers", plain, "/s", Target::None);
-    report.figure("Single-row updates on a watched table, against that", ratio, "x", Target::AtLeast(0.8));
+    succeeds(Command::new("taskset").args(["-pc", "0", &postmaster]));
+    report.figure(
+        "Single-row updates on a watched table, against no trigger",
+        watched,
+        "x",
+        Target::AtLeast(0.8),
+    );
+    report.figure("The same with a trigger that only inserts one row", bare, "x", Target::None);
 
-    let (ratio, _) = watched_over_plain(|table| {
+    let [_, watched] = against_the_first(["plain", "watched"], |table| {
         db.run(&format!("vacuum {table}"));
         millis(|| drop(db.run(&format!("update {table} set v = v + 1"))))
     });
-    report.figure("Time of a 200,000-row update on a watched table", ratio, "x", Target::AtMost(2.5));
+    report.figure("Time of a 200,000-row update on a watched table", watched, "x", Target::AtMost(2.5));
 
     // Each confirmed read follows a commit, so its poll reads the log and the catalog.
     let (app, open) = (stage.larder(&[]), world.connect());

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::peers;
 use crate::race::{median, megabytes, race, rounds};
 use crate::reads::{larder_in, peer_in};
-use crate::report::{Report, Target};
+use crate::report::{LEVEL, Report, Target};
 use crate::stage::*;
 use crate::support::*;
 use crate::wrk::{Load, Request};
@@ -60,7 +60,7 @@ pub fn throughput(stage: &mut Stage, report: &mut Report) {
     report.table("Without Redis, warm memory", &[&dead[..], &frozen].concat());
     report.ratio("Redis dead, against the straight-to-Postgres handler", &dead[0], &dead[2], 4.0);
     report.ratio("Redis dead, against Express", &dead[0], &dead[1], 10.0);
-    report.ratio("Redis frozen, against Redis dead", &frozen[0], &dead[0], 0.95);
+    report.ratio("Redis frozen, against Redis dead", &frozen[0], &dead[0], LEVEL);
     report.figure(
         "Route queries that the outage added",
         (after_outage - warm) / warm * 100.0,

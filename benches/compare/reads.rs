@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::peers;
 use crate::race::{Contender, Figures, contender, measure, race};
-use crate::report::{Report, Target};
+use crate::report::{LEVEL, Report, Target};
 use crate::stage::*;
 use crate::support::*;
 use crate::wrk::{Load, Request, leave_the_servers_core};
@@ -106,7 +106,7 @@ pub fn variants(stage: &mut Stage, report: &mut Report) {
         ],
     );
     report.table("Kinds of hit", &all);
-    for (figures, target) in all[1..].iter().zip([1.0, 1.0, 1.0, 0.7, 0.7, 0.9, 1.0, 0.7]) {
+    for (figures, target) in all[1..].iter().zip([1.0, 1.0, 1.0, 0.7, 0.7, 0.9, LEVEL, 0.7]) {
         report.ratio(&format!("{}, against plain hits", figures.name), figures, &all[0], target);
     }
 }

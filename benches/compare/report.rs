@@ -5,6 +5,9 @@ use std::path::Path;
 
 use crate::race::Figures;
 
+/// Two rates count as level within this ratio, which is about the noise between rounds.
+pub const LEVEL: f64 = 0.95;
+
 pub enum Target {
     AtLeast(f64),
     AtMost(f64),

@@ -1,68 +1,81 @@
+-- The trigger functions run with their owner's rights, in other applications' sessions. They name
+-- the schema of every function, operator and type, so the writer's search path has no effect on
+-- them. Pinning the path with SET would be as safe, and would slow every write.
+
 -- The trigger for a table with no watched column: one log row for each transaction.
 create or replace function larder.changed() returns trigger
-language plpgsql security definer set search_path = pg_catalog, pg_temp
+language plpgsql security definer
 as $$
+declare
+  flag pg_catalog.text := pg_catalog.concat('larder.changed_', tg_relid);
 begin
-  if current_setting('larder.changed_' || tg_relid::text, true) is distinct from 'yes' then
-    insert into larder.larder_log
-    select pg_current_xact_id(), 0, 0, tg_relid
-    where set_config('larder.changed_' || tg_relid::text, 'yes', true) is not null
-      and date_part('epoch', now()) < pg_sequence_last_value('larder.larder_lease');
+  if pg_catalog.current_setting(flag, true) operator(pg_catalog.=) 'yes' then
+    return null;
+  end if;
+  flag := pg_catalog.set_config(flag, 'yes', true);
+  if pg_catalog.date_part('epoch', pg_catalog.now())
+    operator(pg_catalog.<) pg_catalog.pg_sequence_last_value('larder.larder_lease') then
+    insert into larder.larder_log values (pg_catalog.pg_current_xact_id(), 0, 0, tg_relid);
   end if;
   return null;
 end
 $$;
 
--- Puts a trigger on a table and on all its descendants, or mends the one that is there. With a
--- column, the trigger logs a hash of that column's old and new value.
-create or replace function larder.watch(target regclass, watched name default null) returns void
-language plpgsql set search_path = pg_catalog, pg_temp
-as $watch$
+-- The source of the trigger function for one column. Each column gets its own, because a static
+-- reference is many times faster than EXECUTE.
+create or replace function larder.logger_source(watched name, seed bigint) returns text
+language sql immutable set search_path = pg_catalog, pg_temp
+as $source$ select format($body$
 declare
-  logger name := coalesce('log_' || watched, 'changed');
-  owner regrole;
-  member regclass;
-  present pg_trigger;
-  seed bigint;
+  before pg_catalog.int8;
+  after pg_catalog.int8;
+  tally pg_catalog.text;
 begin
-  perform pg_advisory_xact_lock(hashtext('larder.install'));
-  -- One function for each column name: a static reference is many times faster than EXECUTE.
-  if watched is not null then
-    execute format(
-      'create or replace function larder.%I() returns trigger language plpgsql '
-      'security definer set search_path = pg_catalog, pg_temp as %L',
-      logger, format($body$
-declare
-  -- A tally of this transaction's rows in this table. After 64 the whole table is logged once.
-  tally text := current_setting('larder.rows_' || tg_relid::text, true);
-  before bigint;
-  after bigint;
-begin
-  if length(tally) > 64 then
-    return null;
+  -- Rows are tallied in a setting that ends with the transaction, one character for each. Most
+  -- transactions are small, so the first 32 rows share one tally and only later ones go by table.
+  if pg_catalog.length(pg_catalog.current_setting('larder.rows', true)) operator(pg_catalog.>=) 32 then
+    tally := pg_catalog.current_setting(pg_catalog.concat('larder.rows_', tg_relid), true);
+    if pg_catalog.length(tally) operator(pg_catalog.>) 32 then
+      return null;
+    end if;
+    tally := pg_catalog.set_config(
+      pg_catalog.concat('larder.rows_', tg_relid), pg_catalog.concat(tally, 'i'), true);
+  else
+    tally := pg_catalog.set_config(
+      'larder.rows', pg_catalog.concat(pg_catalog.current_setting('larder.rows', true), 'i'), true);
   end if;
-  if length(set_config('larder.rows_' || tg_relid::text, concat(tally, 'i'), true)) <= 64 then
+  -- Null tags stand for the whole table. They are the last that a bulk write logs.
+  if pg_catalog.length(tally) operator(pg_catalog.<=) 32 then
     begin
-      before := hash_array_extended(array[old.%1$I], tg_argv[0]::bigint);
-      after := hash_array_extended(array[new.%1$I], tg_argv[0]::bigint);
+      before := pg_catalog.hash_array_extended(array[old.%1$I], %2$s);
+      after := pg_catalog.hash_array_extended(array[new.%1$I], %2$s);
     exception when others then
-      -- The column was renamed or changed type. A null tag stands for the whole table.
+      -- The column was renamed, was dropped, or has another type.
       null;
     end;
   end if;
   -- Outside the block above, so that no subtransaction id is used.
-  if date_part('epoch', now()) < pg_sequence_last_value('larder.larder_lease') then
-    insert into larder.larder_log values (pg_current_xact_id(), before, after, tg_relid);
+  if pg_catalog.date_part('epoch', pg_catalog.now())
+    operator(pg_catalog.<) pg_catalog.pg_sequence_last_value('larder.larder_lease') then
+    insert into larder.larder_log values (pg_catalog.pg_current_xact_id(), before, after, tg_relid);
   end if;
   return null;
 end
-$body$, watched));
-  end if;
-  -- It runs as its owner, who must be able to write to the log for as long as the log exists.
-  execute format('alter function larder.%I() owner to %s', logger,
-    (select relowner::regrole from pg_class where oid = 'larder.larder_log'::regclass));
-  -- Creating a partition copies the trigger, which needs this right.
-  execute format('grant execute on function larder.%I() to public', logger);
+$body$, watched, seed) $source$;
+
+-- Puts a trigger on a table and on all its descendants, or mends the one that is there. With a
+-- column, the trigger logs a hash of that column's old and new value.
+create or replace function larder.watch(target regclass, watched name default null) returns void
+language plpgsql set search_path = pg_catalog, pg_temp
+as $$
+declare
+  owner regrole;
+  member regclass;
+  present record;
+  logger name;
+  seed bigint;
+begin
+  perform pg_advisory_xact_lock(hashtext('larder.install'));
 
   -- pg_dump fails on a table that it cannot read, and owners run it.
   for owner in
@@ -84,19 +97,30 @@ $body$, watched));
     )
     select oid from family join pg_class using (oid) where relkind in ('r', 'p') order by depth
   loop
-    select t.* into present
+    select t.tgname, t.tgenabled into present
     from pg_trigger t join pg_proc p on p.oid = t.tgfoid
     where t.tgrelid = member and p.pronamespace = 'larder'::regnamespace
-      and (watched is null or p.proname = logger)
+      and p.prosrc like '%larder.larder_log%'
+      and (watched is null or substring(p.proname from '^log_[0-9]+_(.*)') = watched)
     order by t.tgenabled = 'A' desc limit 1;
     continue when present.tgenabled = 'A';
 
     if present.tgname is null then
-      -- The seed keeps equal values of different columns apart. It also keeps trigger names
-      -- apart, or attaching one watched table to another as a partition would fail.
-      seed := (member::oid::bigint << 16) + coalesce(
-        (select attnum from pg_attribute where attrelid = member and attname = watched), 0);
-      present.tgname := 'larder_' || seed || '_' || coalesce(watched, 'table');
+      -- The seed keeps equal values of different columns apart.
+      seed := (member::oid::bigint << 24) + coalesce(hashtext(watched) & 16777215, 0);
+      logger := coalesce('log_' || member::oid || '_' || watched, 'changed');
+      if watched is not null then
+        execute format(
+          'create or replace function larder.%I() returns trigger language plpgsql security definer as %L',
+          logger, larder.logger_source(watched, seed));
+        -- It runs as its owner, who must be able to write to the log for as long as the log exists.
+        execute format('alter function larder.%I() owner to %s', logger,
+          (select relowner::regrole from pg_class where oid = 'larder.larder_log'::regclass));
+      end if;
+      -- Creating a partition copies the trigger, which needs this right.
+      execute format('grant execute on function larder.%I() to public', logger);
+      -- With equal trigger names, one watched table could not be attached to another as a partition.
+      present.tgname := 'larder_' || member::oid || coalesce('_' || watched, '');
       execute format(
         'create trigger %I after insert or update or delete on %s '
         'for each row execute function larder.%I(%L)',
@@ -106,7 +130,7 @@ $body$, watched));
     execute format('alter table %s enable always trigger %I', member, present.tgname);
   end loop;
 end
-$watch$;
+$$;
 
 -- Usage on the schema is the one right that a serving role needs.
 grant execute on function

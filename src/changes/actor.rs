@@ -255,3 +255,31 @@ impl Drop for ChangeFeed {
         self.published.polled.notify_waiters();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use actix::{Arbiter, System};
+
+    use super::*;
+    use crate::changes::Feed;
+
+    #[test]
+    fn a_dead_actor_vouches_for_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let server = crate::local::Postgres::start(folder.path(), &[]).unwrap();
+        System::new().block_on(async {
+            let metrics = Arc::new(Metrics::new());
+            let database =
+                Arc::new(Database::new(&crate::Settings::new(server.url()), metrics.clone()).unwrap());
+            let (arbiter, (sender, started)) = (Arbiter::new(), tokio::sync::oneshot::channel());
+            arbiter
+                .spawn_fn(|| drop(sender.send(Feed::start(database.connector.clone(), database, metrics))));
+            let feed = started.await.unwrap();
+            assert!(feed.catch_up_within(Moment::now(), Duration::from_secs(10)).await);
+
+            arbiter.stop();
+            crate::eventually(|| !feed.is_alive()).await;
+            assert!(!feed.catch_up(Moment::now()).await);
+        });
+    }
+}

@@ -121,12 +121,14 @@ impl Dependencies {
     /// Whether no known commit after `stamp` touched what an entry with these tags read.
     pub fn unchanged(&self, stamp: i64, tags: &Tags) -> bool {
         let seen = |mark: &AtomicI64| stamp >= mark.load(SeqCst);
+        let only_other_values_changed = |tags: &[i64]| {
+            self.tables.iter().all(|(table, by_value)| seen(if *by_value { &table.all } else { &table.any }))
+                && tags.iter().all(|&tag| seen(self.era.slot(tag)))
+        };
         stamp >= self.floor
             && seen(&self.era.floor)
-            && self.tables.iter().all(|(table, by_value)| {
-                seen(if *by_value && tags.is_some() { &table.all } else { &table.any })
-            })
-            && tags.iter().flatten().all(|&tag| seen(self.era.slot(tag)))
+            && (self.tables.iter().all(|(table, _)| seen(&table.any))
+                || tags.as_deref().is_some_and(only_other_values_changed))
     }
 }
 

@@ -14,7 +14,7 @@ use crate::cache::Body;
 use crate::clock::Moment;
 
 /// actix-web copies each piece into the connection's buffer, which then keeps that size.
-const PIECE: usize = 64 << 10;
+const PIECE: usize = 32 << 10;
 /// For the whole process. A body counts once, however many clients are being sent it.
 static BUDGET: Semaphore = Semaphore::const_new(64 << 20);
 const DEADLINE: Duration = Duration::from_secs(120);

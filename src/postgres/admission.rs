@@ -68,6 +68,10 @@ impl Gate {
         self.waiting.load(Relaxed)
     }
 
+    pub fn is_half_full(&self) -> bool {
+        self.permits.available_permits() * 2 < self.width
+    }
+
     pub fn has_room(&self) -> bool {
         self.permits.available_permits() > 0
     }

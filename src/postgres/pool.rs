@@ -147,8 +147,8 @@ impl Database {
         self.reads.has_room()
     }
 
-    pub fn is_saturated(&self) -> bool {
-        self.reads.waiting() + self.writes.waiting() > 0
+    pub fn is_busy(&self) -> bool {
+        self.reads.is_half_full() || self.writes.is_half_full()
     }
 
     /// No connection that is open now is used for another query.

@@ -77,7 +77,7 @@ fn no_change_to_the_watched_column_or_the_session_fails_a_write() {
         "alter table items alter grp type money using grp::numeric",
         "alter table items rename grp to other",
         "alter table items drop other",
-        "select set_config('larder.rows_' || 'items'::regclass::oid, 'junk', false)",
+        "set larder.rows = 'junk'",
         "set search_path = ''",
     ] {
         writer.run("update public.items set v = v + 1");
@@ -207,4 +207,40 @@ fn the_owner_can_still_dump_a_database_that_a_superuser_installed_into() {
     );
     let mut pg_dump = std::process::Command::new(Postgres::program("pg_dump").unwrap());
     assert_has(&succeeds(pg_dump.arg(world.url_as("owner"))), "COPY public.items");
+}
+
+#[test]
+fn the_triggers_use_nothing_from_the_writers_search_path() {
+    let world = World::new(
+        &format!("{ITEMS} create table other (v int)"),
+        &[BY_GROUP, "-- GET /other\n-- @public\ntable other"],
+    );
+    // A namesake for everything that the triggers use. Each fails if it is chosen.
+    world.db.run(
+        "create schema traps; create table traps.text (); create table traps.int8 ();
+        do $$ declare f record; kind text; begin
+          for f in
+            select proname, pg_get_function_identity_arguments(oid) as arguments, prorettype::regtype as result
+            from pg_proc where proname in
+              ('length', 'current_setting', 'set_config', 'date_part', 'now', 'pg_sequence_last_value', 'pg_current_xact_id')
+            union select 'concat', 'text, text', 'text' union select 'concat', 'text, oid', 'text'
+            union select 'hash_array_extended', 'int[], bigint', 'int8'
+            union select 'compare', t || ', ' || t, 'bool' from unnest('{int4,text,float8}'::text[]) t
+          loop
+            execute format('create function traps.%I(%s) returns %s language plpgsql as %L',
+              f.proname, f.arguments, f.result, 'begin raise; end');
+          end loop;
+          execute (
+            select string_agg(format('create operator traps.%s (function = traps.compare, leftarg = %s, rightarg = %2$s)', name, t), ';')
+            from unnest('{<,<=,=,>=,>}'::text[]) name, unnest('{int4,text,float8}'::text[]) t);
+        end $$",
+    );
+    world.db.run(
+        "set search_path = traps, pg_catalog;
+        insert into public.items select n, n from generate_series(10, 99) n; insert into public.other values (1), (2)",
+    );
+    assert_eq!(
+        world.connect().run("select count(*) || ' ' || count(old_tag) from larder.larder_log"),
+        "66 65"
+    );
 }

@@ -100,7 +100,7 @@ fn what_can_no_longer_be_watched_is_served_from_postgres_until_install_mends_it(
     for (round, damage) in (1..).zip([
         "alter table items disable trigger all",
         "alter table items disable trigger all; alter table items enable trigger all",
-        "drop function larder.log_grp cascade",
+        "do $$ begin execute format('drop function larder.log_%s_grp cascade', 'items'::regclass::oid); end $$",
         "create table child () inherits (items)",
         "create table fresh (like items); insert into fresh table items; drop table items cascade; alter table fresh rename to items",
         "drop schema larder cascade",
