@@ -77,7 +77,8 @@ impl Tree {
     fn take(&mut self, node: &str, field: &str, value: &str) -> Option<()> {
         let number = || value.parse::<Oid>().ok();
         match (node, field) {
-            ("RANGETBLENTRY", "relid") => {
+            // Postgres 14 uses the short name.
+            ("RANGETBLENTRY" | "RTE", "relid") => {
                 self.relations.extend(Some(number()?).filter(|&relation| relation != 0))
             }
             (_, "funcid" | "aggfnoid" | "winfnoid") => drop(self.functions.insert(number()?)),

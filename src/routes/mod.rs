@@ -5,6 +5,7 @@ mod diagnostic;
 mod directives;
 mod file;
 mod folder;
+mod header;
 mod openapi;
 mod parameters;
 mod table;

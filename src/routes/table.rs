@@ -6,7 +6,8 @@ use actix_web::http::Method;
 use matchit::{Params, Router};
 
 use super::diagnostic::{Complaint, Diagnostics};
-use super::file::{METHODS, RouteFile};
+use super::file::RouteFile;
+use super::header::METHODS;
 use super::verify;
 use crate::Larder;
 use crate::endpoint::Endpoint;
