@@ -5,7 +5,7 @@ const Redis = require("ioredis");
 const { Pool } = require("pg");
 
 const [port, sql] = process.argv.slice(2);
-const menu = { name: "menu", text: `select row_to_json(r)::text as json from (${sql}) r` };
+const menu = { name: "menu", text: `with r as (${sql}) select (select row_to_json(r.*)::text from r) as json` };
 const postgres = new Pool({ connectionString: process.env.DATABASE_URL, max: 16 });
 const redis = new Redis(process.env.REDIS_URL, { commandTimeout: 500, enableOfflineQueue: false });
 redis.on("error", () => {});

@@ -22,7 +22,7 @@ struct State {
 
 impl State {
     fn connect() -> Self {
-        let as_json = |sql: &str| format!("with r as ({sql}) select row_to_json(r)::text from r");
+        let as_json = |sql: &str| format!("with r as ({sql}) select (select row_to_json(r.*)::text from r)");
         let manager =
             deadpool_postgres::Manager::new(env::var("DATABASE_URL").unwrap().parse().unwrap(), NoTls);
         let redis = deadpool_redis::Manager::new(env::var("REDIS_URL").unwrap()).unwrap();
@@ -110,6 +110,7 @@ pub fn serve(kind: &str, port: u16) {
         };
         HttpServer::new(app)
             .workers(1)
+            .backlog(4096)
             .tcp_nodelay(true)
             .bind(("127.0.0.1", port))
             .unwrap()

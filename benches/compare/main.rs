@@ -18,6 +18,7 @@ mod wrk;
 use std::env;
 use std::process::Command;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use report::Report;
 use stage::Stage;
 use support::{repository, succeeds};
@@ -28,9 +29,10 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 type Section = fn(&mut Stage, &mut Report);
 
-const SECTIONS: [(&str, Section); 13] = [
+const SECTIONS: [(&str, Section); 14] = [
     ("hits", reads::hits),
     ("variants", reads::variants),
+    ("connections", reads::connections),
     ("sizes", reads::sizes),
     ("redis", reads::from_redis),
     ("churn", reads::churn),
@@ -60,6 +62,8 @@ fn main() {
     assert!(chosen.iter().all(|name| names.contains(&name.as_str())), "the sections are {names:?}");
 
     assert!(Command::new(repository("scripts/install")).arg("bench").status().unwrap().success());
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
     // Every server inherits this core. The load comes from the other.
     succeeds(Command::new("taskset").args(["-pc", "0", &std::process::id().to_string()]));
     let (mut stage, mut report) = (Stage::new(), Report::default());

@@ -64,7 +64,6 @@ pub fn variants(stage: &mut Stage, report: &mut Report) {
     ]);
     let (crowded, library) =
         (stage.larder(&[("LARDER_ROUTES", &stage.many_routes(1000))]), peers::handler(stage, "library"));
-    let connected = stage.larder(&[]);
 
     let with = |pattern: &str, name: &'static str, value: &dyn Fn(&Request) -> String| -> Vec<Request> {
         menus(pattern)
@@ -81,8 +80,6 @@ pub fn variants(stage: &mut Stage, report: &mut Report) {
         )
     };
     let plain = menus(MENUS);
-    let mut many = larder_in("10,000 connections", &connected, &plain);
-    (many.load.connections, many.load.seconds) = (10_000, many.load.seconds * 2);
     let all = race(
         stage,
         [
@@ -102,13 +99,32 @@ pub fn variants(stage: &mut Stage, report: &mut Report) {
             larder_in("RS256 token", &app, &with("/private/{id}", "Authorization", &rs256)),
             larder_in("1,000 routes", &crowded, &plain),
             peer_in("Library API", &library, &plain),
-            many,
         ],
     );
     report.table("Kinds of hit", &all);
-    for (figures, target) in all[1..].iter().zip([1.0, 1.0, 1.0, 0.7, 0.7, 0.9, LEVEL, 0.7]) {
+    for (figures, target) in all[1..].iter().zip([1.0, 1.0, 1.0, 0.7, 0.7, 0.9, LEVEL]) {
         report.ratio(&format!("{}, against plain hits", figures.name), figures, &all[0], target);
     }
+}
+
+pub fn connections(stage: &mut Stage, report: &mut Report) {
+    let (app, fixed, requests) = (stage.larder(&[]), peers::handler(stage, "fixed"), menus(MENUS));
+    let crowded = |mut contender: Contender| {
+        (contender.load.connections, contender.load.seconds) = (10_000, contender.load.seconds * 2);
+        contender
+    };
+    let all = race(
+        stage,
+        [
+            larder_in("Larder, 64", &app, &requests),
+            crowded(larder_in("Larder, 10,000", &app, &requests)),
+            peer_in("actix-web, fixed bytes, 64", &fixed, &requests),
+            crowded(peer_in("actix-web, fixed bytes, 10,000", &fixed, &requests)),
+        ],
+    );
+    report.table("Open connections", &all);
+    report.ratio("10,000 connections, against 64", &all[1], &all[0], 0.7);
+    report.figure("The same for the fixed-bytes handler", all[3].rate / all[2].rate, "x", Target::None);
 }
 
 pub fn sizes(stage: &mut Stage, report: &mut Report) {

@@ -72,14 +72,8 @@ impl Load {
         };
         list.write_all(self.requests.iter().map(text).collect::<String>().as_bytes()).unwrap();
 
-        let mut wrk = Command::new("sh");
-        wrk.args([
-            "-c",
-            "ulimit -n 16384 && exec taskset -c 1 wrk \"$@\"",
-            "wrk",
-            "--threads=1",
-            "--timeout=10s",
-        ]);
+        let mut wrk = Command::new("taskset");
+        wrk.args(["-c", "1", "wrk", "--threads=1", "--timeout=10s"]);
         wrk.args([format!("--connections={}", self.connections), format!("--duration={}s", self.seconds)]);
         wrk.arg("--script")
             .arg(repository("benches/compare/requests.lua"))

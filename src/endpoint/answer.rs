@@ -97,8 +97,8 @@ impl Endpoint {
         let loaded = cache.database.run(access, arrived, query).await;
         // When the connection was lost or the time ran out, the commit may still have happened.
         if access == Access::Write && !matches!(loaded, Err(Failure::Shed | Failure::Rejected(_))) {
-            // When Postgres is busy, a write can afford to wait for a poll that many others share.
-            let leisure = if cache.database.is_busy() { SHARED_POLL_WAIT } else { Duration::ZERO };
+            // Writes that overlap share the poll that the last of them asks for.
+            let leisure = if cache.database.is_writing() { SHARED_POLL_WAIT } else { Duration::ZERO };
             cache.feed.see_own_write(leisure).await;
         }
         loaded

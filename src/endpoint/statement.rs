@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use prometheus::IntCounter;
 use tokio_postgres::Row;
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
 
 use super::{Definition, Plan};
@@ -19,14 +20,14 @@ pub const LARGEST_RESPONSE: usize = 16 << 20;
 
 // Plain SQL has no RAISE. Casting one of these to a number fails the statement, which undoes a write.
 const TOO_LARGE: &str = "too large";
-const SEVERAL_ROWS: &str = "several rows";
+
 const NO_ROW: &str = "no row";
 
 /// Errors can repeat a client's text, so each marker has a part that no client knows.
 fn marker(reason: &str) -> String {
     static SECRET: LazyLock<u64> =
         LazyLock::new(|| getrandom::u64().expect("the system has a source of randomness"));
-    format!("larder {:016x}: {reason}, of ", *SECRET)
+    format!("larder {:016x}: {reason} ", *SECRET)
 }
 
 /// The words that begin a statement which can stand in a WITH list.
@@ -129,7 +130,7 @@ impl Statement {
                 };
                 return match () {
                     () if is(NO_ROW) => Ok(Loaded { json: None, tags: None, origin: None }),
-                    () if is(SEVERAL_ROWS) => Err(Failure::SeveralRows),
+                    () if error.code() == Some(&SqlState::CARDINALITY_VIOLATION) => Err(Failure::SeveralRows),
                     () if is(TOO_LARGE) => Err(Failure::TooLarge),
                     () => Err(error.into()),
                 };
@@ -179,21 +180,26 @@ fn split_with(sql: &str) -> Option<(String, &str)> {
 }
 
 fn wrap(with: String, main: &str, one: bool, access: Access, extras: &str) -> String {
-    let fail = |reason: &str| format!("('{}' || n)::integer::text", marker(reason));
-    let (rows, cases) = if one {
-        let none = if access == Access::Write { fail(NO_ROW) } else { "null".to_owned() };
-        (
-            "(select * from larder_rows limit 2)",
-            format!("when n = 1 then j when n = 0 then {none} else {}", fail(SEVERAL_ROWS)),
-        )
+    // It uses the row, or Postgres would evaluate it while planning.
+    let fail = |reason: &str| {
+        format!("pg_catalog.concat('{}', pg_catalog.octet_length(j))::integer::text", marker(reason))
+    };
+    let row = "pg_catalog.row_to_json(larder_rows.*)::text";
+    // With several rows for `one`, the subquery itself fails.
+    let json = if one {
+        row.to_owned()
     } else {
-        ("larder_rows", "else pg_catalog.concat('[', j, ']')".to_owned())
+        format!("pg_catalog.concat('[', pg_catalog.string_agg({row}, ','), ']')")
+    };
+    let none = if one && access == Access::Write {
+        format!("when j is null then {}", fail(NO_ROW))
+    } else {
+        String::new()
     };
     format!(
         "{with} larder_rows as (\n{main}\n)\n\
-         select case when pg_catalog.octet_length(j) > {LARGEST_RESPONSE} then {} {cases} end{extras}\n\
-         from (select pg_catalog.count(*), pg_catalog.string_agg(pg_catalog.row_to_json(larder_row.*)::text, ',') \
-         from {rows} as larder_row) as larder_json (n, j)",
+         select case when pg_catalog.octet_length(j) > {LARGEST_RESPONSE} then {} {none} else j end{extras}\n\
+         from (select (select {json} from larder_rows) offset 0) as larder_json (j)",
         fail(TOO_LARGE)
     )
 }

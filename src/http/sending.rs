@@ -1,4 +1,4 @@
-//! Sends large bodies in pieces and under a budget, so that slow clients cannot pin memory.
+//! Sends large bodies under a budget and a deadline, so that slow clients cannot pin memory.
 
 use std::io;
 use std::pin::Pin;
@@ -13,15 +13,17 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use crate::cache::Body;
 use crate::clock::Moment;
 
-/// actix-web copies each piece into the connection's buffer, which then keeps that size.
-const PIECE: usize = 32 << 10;
+/// Bodies up to this size are always sent.
+const FREE: usize = 32 << 10;
+/// The deadline is checked between pieces. actix-web writes each without copying it.
+const PIECE: usize = 1 << 20;
 /// For the whole process. A body counts once, however many clients are being sent it.
 static BUDGET: Semaphore = Semaphore::const_new(64 << 20);
 const DEADLINE: Duration = Duration::from_secs(120);
 
 /// `form` is one of the forms of `body`. `None` means that the budget is used up.
 pub fn send(body: &Body, form: &Bytes) -> Option<BoxBody> {
-    if form.len() <= PIECE {
+    if form.len() <= FREE {
         return Some(BoxBody::new(form.clone()));
     }
     let mut shared = body.sending.lock();

@@ -68,8 +68,8 @@ impl Gate {
         self.waiting.load(Relaxed)
     }
 
-    pub fn is_half_full(&self) -> bool {
-        self.permits.available_permits() * 2 < self.width
+    pub fn is_empty(&self) -> bool {
+        self.permits.available_permits() == self.width
     }
 
     pub fn has_room(&self) -> bool {

@@ -54,7 +54,9 @@ impl fmt::Display for Failure {
             Self::Shed => formatter.write_str("too many queries are waiting for Postgres"),
             Self::Timeout => formatter.write_str("Postgres did not answer in time"),
             Self::TooLarge => formatter.write_str("the answer is over the size limit"),
-            Self::SeveralRows => formatter.write_str("the statement of a @one route returned several rows"),
+            Self::SeveralRows => {
+                formatter.write_str("the statement of a @one route, or a subquery, returned several rows")
+            }
             Self::Unavailable(text) | Self::Internal(text) => formatter.write_str(text),
             Self::Rejected(error) => formatter.write_str(&summary(error)),
         }

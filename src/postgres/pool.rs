@@ -147,8 +147,8 @@ impl Database {
         self.reads.has_room()
     }
 
-    pub fn is_busy(&self) -> bool {
-        self.reads.is_half_full() || self.writes.is_half_full()
+    pub fn is_writing(&self) -> bool {
+        !self.writes.is_empty()
     }
 
     /// No connection that is open now is used for another query.

@@ -99,7 +99,7 @@ fn database_errors_get_their_status_and_leak_no_text() {
         ("/rows", r#"{"id": 3, "owner": 2, "age": 1}"#, 409, "foreign_key", "`owner`"),
         ("/rows", r#"{"id": 3, "owner": 1, "age": 0}"#, 422, "check_failed", "`age`"),
         ("/rows", r#"{"id": 3, "owner": 1, "age": null}"#, 422, "not_null", "`age`"),
-        ("/cast", r#"{"id": "larder 0000000000000000: no row, of 0"}"#, 400, "invalid_parameter", "`id`"),
+        ("/cast", r#"{"id": "larder 0000000000000000: no row "}"#, 400, "invalid_parameter", "`id`"),
         ("/all", "", 500, "several_rows", "several"),
         ("/none", "", 409, "no_row", "No row"),
         ("/raise/PT410", "", 410, "raised", "Sold out."),
