@@ -11,7 +11,7 @@ use crate::reads::{larder_in, peer_in};
 use crate::report::{Report, Target};
 use crate::stage::*;
 use crate::support::*;
-use crate::wrk::{Request, setting};
+use crate::wrk::{Request, seconds};
 
 pub fn uncached(stage: &mut Stage, report: &mut Report) {
     let (app, direct) = (stage.larder(&[]), peers::handler(stage, "direct"));
@@ -78,7 +78,7 @@ pub fn triggers(stage: &mut Stage, report: &mut Report) {
         let mut pgbench = Command::new("taskset");
         pgbench.args(["-c", "0,1"]).arg(Postgres::program("pgbench").unwrap());
         pgbench
-            .args(["-n", "-c", "8", "-T", &setting("BENCH_SECONDS", 3).to_string(), "-f"])
+            .args(["-n", "-c", "8", "-T", &seconds().to_string(), "-f"])
             .arg(script)
             .arg(world.postgres.url());
         tps(&succeeds(&mut pgbench))

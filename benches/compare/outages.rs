@@ -28,52 +28,48 @@ fn worst(values: impl IntoIterator<Item = f64>) -> f64 {
 }
 
 pub fn throughput(stage: &mut Stage, report: &mut Report) {
-    let (app, direct, express, requests) =
-        (stage.larder(&[]), peers::handler(stage, "direct"), peers::express(stage), menus(MENUS));
-    let load = Load::new(app.port, requests.clone());
-    load.run();
+    let [mut dead, frozen] =
+        ["dead", "frozen"].map(|name| Redis::start(&stage.world.path(name), &[]).unwrap());
+    let [app, frozen_app] = [&dead, &frozen].map(|redis| stage.larder(&[("REDIS_URL", &redis.url())]));
+    let [express, frozen_express] =
+        [&dead, &frozen].map(|redis| peers::express(&stage.world.postgres, redis));
+    let (direct, requests) = (peers::handler(stage, "direct"), menus(MENUS));
+    let read_all = |port: u16| drop(Load::new(port, requests.clone()).run());
+    [app.port, frozen_app.port, frozen_express.port].into_iter().for_each(read_all);
     let warm = app.queries();
 
-    stage.world.redis.process().unwrap().signal(Signal::SIGSTOP);
-    app.await_breaker("open");
-    let frozen = race(
-        stage,
-        [
-            larder_in("Larder, Redis frozen", &app, &requests),
-            peer_in("Express, Redis frozen", &express, &requests),
-        ],
-    );
-    stage.world.redis.kill();
-    let dead = race(
+    dead.kill();
+    frozen.process().unwrap().signal(Signal::SIGSTOP);
+    let mut stalled = peer_in("Express, Redis frozen", &frozen_express, &requests);
+    // Each of its requests takes half a second.
+    stalled.load.seconds += 2;
+    let all = race(
         stage,
         [
             larder_in("Larder, Redis dead", &app, &requests),
-            peer_in("Express, Redis dead", &express, &requests),
+            larder_in("Larder, Redis frozen", &frozen_app, &requests),
             peer_in("actix-web, straight to Postgres", &direct, &requests),
+            peer_in("Express, Redis dead", &express, &requests),
+            stalled,
         ],
     );
     let after_outage = app.queries();
-    stage.world.redis.start_again().unwrap();
-    load.run();
+    dead.start_again().unwrap();
     app.await_breaker("closed");
+    read_all(app.port);
 
-    report.table("Without Redis, warm memory", &[&dead[..], &frozen].concat());
-    report.ratio("Redis dead, against the straight-to-Postgres handler", &dead[0], &dead[2], 4.0);
-    report.ratio("Redis dead, against Express", &dead[0], &dead[1], 10.0);
-    report.ratio("Redis frozen, against Redis dead", &frozen[0], &dead[0], LEVEL);
-    report.figure(
-        "Route queries that the outage added",
-        (after_outage - warm) / warm * 100.0,
-        "%",
-        Target::AtMost(10.0),
-    );
-    report.figure(
-        "Route queries that the recovery added",
-        (app.queries() - after_outage) / warm * 100.0,
-        "%",
-        Target::AtMost(10.0),
-    );
-    stage.reset_redis();
+    report.table("Without Redis, warm memory", &all);
+    report.ratio("Redis dead, against the straight-to-Postgres handler", &all[0], &all[2], 4.0);
+    report.ratio("Redis dead, against Express", &all[0], &all[3], 10.0);
+    report.ratio("Redis frozen, against Redis dead", &all[1], &all[0], LEVEL);
+    for (what, added) in [("outage", after_outage - warm), ("recovery", app.queries() - after_outage)] {
+        report.figure(
+            &format!("Route queries that the {what} added"),
+            added / warm * 100.0,
+            "%",
+            Target::AtMost(10.0),
+        );
+    }
 }
 
 pub fn timings(stage: &mut Stage, report: &mut Report) {
@@ -86,7 +82,7 @@ pub fn timings(stage: &mut Stage, report: &mut Report) {
     let plain = median((0..200).map(|_| cold().0).collect());
     let is_cached = |cache: &str| app.get(MENU).cache() == cache;
     let (samples, mut opens, mut closes) = (Mutex::new(Vec::new()), Vec::new(), Vec::new());
-    for round in 0..rounds() * 2 {
+    for round in 0..rounds() {
         let sample = |_| {
             let took = cold();
             samples.lock().push(took);

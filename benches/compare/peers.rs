@@ -8,24 +8,26 @@ use crate::support::*;
 /// One of the servers in `handlers.rs`.
 pub fn handler(stage: &Stage, kind: &str) -> Tool {
     let program = env::current_exe().unwrap();
-    with_urls(stage, &[program.to_str().unwrap(), "handler", kind, "{port}"])
+    with_urls(
+        &stage.world.postgres,
+        &stage.world.redis,
+        &[program.to_str().unwrap(), "handler", kind, "{port}"],
+    )
 }
 
-pub fn express(stage: &Stage) -> Tool {
+pub fn express(postgres: &Postgres, redis: &Redis) -> Tool {
     let (modules, server) =
         (repository("target/express/node_modules"), repository("benches/compare/express.js"));
     let modules = format!("NODE_PATH={}", modules.display());
     with_urls(
-        stage,
+        postgres,
+        redis,
         &["NODE_ENV=production", &modules, "node", server.to_str().unwrap(), "{port}", &menu_sql("$1")],
     )
 }
 
-fn with_urls(stage: &Stage, command: &[&str]) -> Tool {
-    let urls = [
-        format!("DATABASE_URL={}", stage.world.postgres.url()),
-        format!("REDIS_URL={}", stage.world.redis.url()),
-    ];
+fn with_urls(postgres: &Postgres, redis: &Redis, command: &[&str]) -> Tool {
+    let urls = [format!("DATABASE_URL={}", postgres.url()), format!("REDIS_URL={}", redis.url())];
     Tool::start("env", &[], &[&[urls[0].as_str(), &urls[1]], command].concat())
 }
 

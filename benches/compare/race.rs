@@ -32,7 +32,7 @@ pub fn median(mut values: Vec<f64>) -> f64 {
 }
 
 pub fn rounds() -> usize {
-    setting("BENCH_ROUNDS", 5) as usize
+    setting("BENCH_ROUNDS", 11) as usize
 }
 
 /// Checks each one's answers, warms it, then measures in interleaved rounds.

@@ -26,7 +26,8 @@ pub fn peer_in(name: &str, peer: &Tool, requests: &[Request]) -> Contender {
 pub fn hits(stage: &mut Stage, report: &mut Report) {
     let (app, origin, requests) = (stage.larder(&[]), peers::handler(stage, "direct"), menus(MENUS));
     let (nginx, varnish) = (peers::nginx(&origin, "1h"), peers::varnish(&origin, "3600"));
-    let (express, fixed) = (peers::express(stage), peers::handler(stage, "fixed"));
+    let (express, fixed) =
+        (peers::express(&stage.world.postgres, &stage.world.redis), peers::handler(stage, "fixed"));
     let all = race(
         stage,
         [
@@ -79,7 +80,7 @@ pub fn variants(stage: &mut Stage, report: &mut Report) {
             jsonwebtoken::encode(&Header::new(Algorithm::RS256), &claims(request), &rsa).unwrap()
         )
     };
-    let plain = menus(MENUS);
+    let (plain, fixed) = (menus(MENUS), peers::handler(stage, "fixed"));
     let all = race(
         stage,
         [
@@ -99,18 +100,25 @@ pub fn variants(stage: &mut Stage, report: &mut Report) {
             larder_in("RS256 token", &app, &with("/private/{id}", "Authorization", &rs256)),
             larder_in("1,000 routes", &crowded, &plain),
             peer_in("Library API", &library, &plain),
+            peer_in("actix-web, fixed bytes", &fixed, &plain),
         ],
     );
     report.table("Kinds of hit", &all);
     for (figures, target) in all[1..].iter().zip([1.0, 1.0, 1.0, 0.7, 0.7, 0.9, LEVEL]) {
         report.ratio(&format!("{}, against plain hits", figures.name), figures, &all[0], target);
     }
+    report.figure(
+        "Library API, against the fixed-bytes handler",
+        all[7].rate / all[8].rate,
+        "x",
+        Target::None,
+    );
 }
 
 pub fn connections(stage: &mut Stage, report: &mut Report) {
     let (app, fixed, requests) = (stage.larder(&[]), peers::handler(stage, "fixed"), menus(MENUS));
     let crowded = |mut contender: Contender| {
-        (contender.load.connections, contender.load.seconds) = (10_000, contender.load.seconds * 2);
+        (contender.load.connections, contender.load.seconds) = (10_000, contender.load.seconds * 4);
         contender
     };
     let all = race(
@@ -145,7 +153,12 @@ pub fn sizes(stage: &mut Stage, report: &mut Report) {
     }
     report.table("Other sizes", &all);
 
-    let small = Load { connections: 4, pause_ms: 1, ..Load::new(app.port, vec![Request::get("/sized/100")]) };
+    let small = Load {
+        connections: 4,
+        pause_ms: 1,
+        seconds: 3,
+        ..Load::new(app.port, vec![Request::get("/sized/100")])
+    };
     let large =
         Request { header: Some(("Accept-Encoding", "br".into())), ..Request::get("/sized/5000000?n={n}") };
     let p99 = under_load(1, |_| assert_eq!(large.send(app.port).cache(), "MISS"), || small.run().p99_ms);
@@ -226,9 +239,10 @@ pub fn churn(stage: &mut Stage, report: &mut Report) {
     let (shares, all): (Vec<f64>, [Figures; 3]) = under_load(1, change_a_price, || {
         let mut stale_share = stale_share;
         let sample = |contender: &Contender| {
-            contender.load.run();
+            let load = Load { seconds: 3, ..contender.load.clone() };
+            load.run();
             thread::scope(|scope| {
-                scope.spawn(|| contender.load.run());
+                scope.spawn(|| load.run());
                 stale_share(contender)
             })
         };

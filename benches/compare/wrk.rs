@@ -57,9 +57,14 @@ pub fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, |text| text.parse().unwrap())
 }
 
+/// Rounds are short and many, because a shared machine's speed drifts within seconds.
+pub fn seconds() -> u64 {
+    setting("BENCH_SECONDS", 1)
+}
+
 impl Load {
     pub fn new(port: u16, requests: Vec<Request>) -> Self {
-        Self { port, requests, connections: 64, seconds: setting("BENCH_SECONDS", 3), pause_ms: 0 }
+        Self { port, requests, connections: 64, seconds: seconds(), pause_ms: 0 }
     }
 
     pub fn run(&self) -> Outcome {

@@ -57,17 +57,22 @@ impl Key {
     }
 
     /// The watched parts in the statement's order, then the others with their names.
-    fn values(&self, watched: &[String]) -> Result<Vec<Text>, String> {
+    fn take_values(&mut self, watched: &[String]) -> Result<Vec<Text>, String> {
         let mut values = Vec::with_capacity(self.parts.len() * 2);
-        for name in watched {
-            let mut found = self.parts.iter().filter(|(part, _)| part == name);
-            let (Some((_, value)), None) = (found.next(), found.next()) else {
-                return Err(format!("the key needs exactly one part named `{name}`"));
+        for (index, name) in watched.iter().enumerate() {
+            // Two columns can be watched by one part.
+            let value = match watched[..index].iter().position(|earlier| earlier == name) {
+                Some(earlier) => values.get(earlier).cloned(),
+                None => self
+                    .parts
+                    .extract_if(.., |(part, _)| part == name)
+                    .next()
+                    .map(|(_, value)| Text(Some(value))),
             };
-            values.push(Text(Some(value.clone())));
+            values.push(value.ok_or_else(|| format!("the key has no part named `{name}`"))?);
         }
-        for (name, value) in self.parts.iter().filter(|(part, _)| !watched.iter().any(|name| name == part)) {
-            values.extend([Text(Some(name.to_string())), Text(Some(value.clone()))]);
+        for (name, value) in self.parts.drain(..) {
+            values.extend([Text(Some(name.into_owned())), Text(Some(value))]);
         }
         Ok(values)
     }
@@ -95,7 +100,7 @@ impl Endpoint {
     ///         .await
     /// }
     /// ```
-    pub async fn respond<T, F>(&self, request: &HttpRequest, key: Key, load: F) -> HttpResponse
+    pub async fn respond<T, F>(&self, request: &HttpRequest, mut key: Key, load: F) -> HttpResponse
     where
         T: Serialize,
         F: AsyncFn(&Client) -> Result<Option<T>, LoadError> + 'static,
@@ -106,7 +111,7 @@ impl Endpoint {
         } else if definition.policy.is_public && key.caller.is_some() {
             Err("a public endpoint was given a key with a caller".to_owned())
         } else {
-            key.values(&definition.parameters)
+            key.take_values(&definition.parameters)
         };
         let values = match values {
             Ok(values) => values,

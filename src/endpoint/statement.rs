@@ -20,7 +20,6 @@ pub const LARGEST_RESPONSE: usize = 16 << 20;
 
 // Plain SQL has no RAISE. Casting one of these to a number fails the statement, which undoes a write.
 const TOO_LARGE: &str = "too large";
-
 const NO_ROW: &str = "no row";
 
 /// Errors can repeat a client's text, so each marker has a part that no client knows.
