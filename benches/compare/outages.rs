@@ -34,7 +34,7 @@ pub fn throughput(stage: &mut Stage, report: &mut Report) {
     let [express, frozen_express] =
         [&dead, &frozen].map(|redis| peers::express(&stage.world.postgres, redis));
     let (direct, requests) = (peers::handler(stage, "direct"), menus(MENUS));
-    let read_all = |port: u16| drop(Load::new(port, requests.clone()).run());
+    let read_all = |port: u16| assert!(Load::new(port, requests.clone()).run().requests >= 1000.0);
     [app.port, frozen_app.port, frozen_express.port].into_iter().for_each(read_all);
     let warm = app.queries();
 

@@ -198,11 +198,14 @@ pub fn churn(stage: &mut Stage, report: &mut Report) {
         |kitchen: usize| Request::get(&MENUS.replace("{id}", &(FIRST_KITCHEN + kitchen).to_string()));
     let mut rng = fastrand::Rng::with_seed(1);
     let requests: Vec<Request> = (0..200_000).map(|_| request(popular(&mut rng))).collect();
-    let contenders = [
+    let mut contenders = [
         larder_in("Larder", &app, &requests),
         peer_in("nginx, 1 s TTL", &nginx, &requests),
         peer_in("Varnish, 1 s TTL", &varnish, &requests),
     ];
+
+    // A round must outlast the TTL, or nginx and Varnish would spend all of it cold.
+    contenders.iter_mut().for_each(|contender| contender.load.seconds *= 3);
 
     // For each kitchen, when each of its prices was committed.
     let prices: Vec<Mutex<Vec<(Instant, i64)>>> = (0..KITCHENS).map(|_| Mutex::default()).collect();
@@ -239,10 +242,9 @@ pub fn churn(stage: &mut Stage, report: &mut Report) {
     let (shares, all): (Vec<f64>, [Figures; 3]) = under_load(1, change_a_price, || {
         let mut stale_share = stale_share;
         let sample = |contender: &Contender| {
-            let load = Load { seconds: 3, ..contender.load.clone() };
-            load.run();
+            contender.load.run();
             thread::scope(|scope| {
-                scope.spawn(|| load.run());
+                scope.spawn(|| contender.load.run());
                 stale_share(contender)
             })
         };
