@@ -49,7 +49,9 @@ impl Verdict {
         match (unwatchable, unlogged) {
             _ if !definition.wants_cache() || !Statement::can_be_cached(definition, finding) => Self::Off,
             (Some(reason), _) if !allows_age => Self::Unwatchable(reason),
-            (_, Some(reason)) if !allows_age => Self::Unlogged(reason),
+            // Time must not stand in while the log is only waiting, or a route that always shows its
+            // instance's own writes would briefly stop doing so.
+            (_, Some(reason)) if !allows_age || log == LogState::Waiting => Self::Unlogged(reason),
             (unwatchable, unlogged) => Self::Cached { watches, timed: unwatchable.or(unlogged) },
         }
     }

@@ -49,13 +49,14 @@ fn a_backend_crash_that_leaves_the_postmaster_running_starts_a_new_epoch() {
 
 #[test]
 fn nothing_is_cached_while_a_transaction_prepared_before_a_crash_is_open() {
-    let mut world = World::items();
+    let mut world =
+        World::new(ITEMS, &[BY_GROUP, "-- GET /loose\n-- @public\n-- @fresh-within 1h\ntable items"]);
     let app = world.serve(&[]);
     world.db.run("begin; update items set v = 1; prepare transaction 't'");
     world.postgres.crash();
     world.postgres.start_again().unwrap();
     app.await_log("older than the change log");
-    throughout(200, || assert_eq!(app.get(GROUP).cache(), "BYPASS"));
+    throughout(200, || assert_eq!([app.get(GROUP).cache(), app.get("/loose").cache()], ["BYPASS"; 2]));
     world.connect().run("commit prepared 't'");
     assert_eq!(value(app.get(GROUP)), 1);
     assert_eq!(value(app.warm(GROUP)), 1);
