@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use serde_json::Map;
+use serde_json::value::to_raw_value;
 use tokio::time::sleep;
 use tracing::warn;
 
@@ -74,7 +74,7 @@ pub async fn run(Options { dir, data, mut settings }: Options) -> Result<()> {
     let mut saved = fingerprint(&target.routes);
     load().await?;
     let running = listeners.serve(service, &settings)?;
-    let token = sign(&settings.tokens, Map::from_iter([("sub".to_owned(), "1".into())]), TOKEN_LIFE)?;
+    let token = sign(&settings.tokens, [("sub".to_owned(), to_raw_value("1")?)].into(), TOKEN_LIFE)?;
     print_welcome(service, &running, &token, &postgres, &redis);
 
     let reload_on_save = async {

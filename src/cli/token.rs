@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use serde_json::{Map, Value};
+use serde_json::value::to_raw_value;
 
-use crate::server::{TokenSettings, sign};
+use crate::server::{Claims, TokenSettings, sign};
 
 #[derive(Args)]
 pub struct Options {
@@ -27,11 +27,11 @@ pub struct Options {
 }
 
 pub fn run(Options { sub, claim, expires_in, settings }: Options) -> Result<()> {
-    let mut claims = Map::from_iter([("sub".to_owned(), Value::from(sub))]);
+    let mut claims = Claims::from([("sub".to_owned(), to_raw_value(&sub)?)]);
     for pair in claim {
         let (name, value) =
             pair.split_once('=').with_context(|| format!("--claim {pair} is not NAME=VALUE"))?;
-        claims.insert(name.to_owned(), serde_json::from_str(value).unwrap_or(value.into()));
+        claims.insert(name.to_owned(), serde_json::from_str(value).or_else(|_| to_raw_value(value))?);
     }
     println!("{}", sign(&settings, claims, Duration::from_secs(expires_in.into()))?);
     Ok(())

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio_postgres::error::{DbError, SqlState};
-use tokio_postgres::types::{Kind, Oid, ToSql, Type};
+use tokio_postgres::types::{Oid, ToSql, Type};
 use tokio_postgres::{Row, Statement};
 
 pub use self::tables::TableUse;
@@ -18,7 +18,7 @@ use self::tree::Tree;
 use crate::changes::Versions;
 use crate::clock::Moment;
 use crate::postgres::lexer::{self, quote_name};
-use crate::postgres::{Connector, Failure, Session, Text, pipelined};
+use crate::postgres::{Connector, Failure, Session, Text, holds_a_date, pipelined};
 
 /// For each subject. Parsing waits for a table's lock for a second at most.
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -284,15 +284,5 @@ impl Inspector {
             }
         }
         Ok(())
-    }
-}
-
-fn holds_a_date(kind: &Type) -> bool {
-    match kind.kind() {
-        Kind::Array(inner) | Kind::Range(inner) | Kind::Multirange(inner) | Kind::Domain(inner) => {
-            holds_a_date(inner)
-        }
-        Kind::Composite(fields) => fields.iter().any(|field| holds_a_date(field.type_())),
-        _ => [Type::DATE, Type::TIME, Type::TIMETZ, Type::TIMESTAMP, Type::TIMESTAMPTZ].contains(kind),
     }
 }

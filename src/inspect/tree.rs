@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use tokio_postgres::types::{Kind, Oid, Type};
 
-use super::holds_a_date;
-use crate::postgres::FIRST_USER_OID;
+use crate::postgres::{FIRST_USER_OID, holds_a_date};
 
 /// SQLVALUEFUNCTION numbers `current_date` to `localtimestamp(n)` first, then `current_user` and its kind.
 const LAST_CLOCK_OPERATION: Oid = 8;

@@ -29,6 +29,25 @@ impl Token<'_> {
     pub fn is(&self, any: &[&str]) -> bool {
         any.iter().any(|text| self.text.eq_ignore_ascii_case(text))
     }
+
+    /// What stands between the quotes of a quoted name. Any other token is as it was written.
+    pub fn unquoted(&self) -> String {
+        match self.kind {
+            Kind::QuotedName => self.text[1..self.text.len() - 1].replace("\"\"", "\""),
+            _ => self.text.to_owned(),
+        }
+    }
+
+    /// The name that Postgres takes it for, if it can be one.
+    pub fn name(&self) -> Option<String> {
+        match self.kind {
+            Kind::QuotedName => Some(self.unquoted()),
+            Kind::Word if !self.text.starts_with(|first: char| first.is_ascii_digit()) => {
+                Some(self.text.to_ascii_lowercase())
+            }
+            _ => None,
+        }
+    }
 }
 
 /// Every token, without white space.

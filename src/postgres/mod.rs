@@ -13,7 +13,7 @@ pub use admission::Access;
 pub use connect::{Connector, Session};
 pub use failure::{Failure, describe};
 pub use pool::{Connection, Database};
-pub use query::{Query, Text, base_type, pipelined};
+pub use query::{Query, Text, base_type, holds_a_date, pipelined};
 
 /// An expression that differs between two servers, two databases, or two runs of one server.
 pub const ORIGIN: &str = "pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time())::text \

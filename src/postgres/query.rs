@@ -74,3 +74,14 @@ pub fn base_type(kind: &Type) -> &Type {
         _ => kind,
     }
 }
+
+/// Whether Postgres may read a date or a time from a value of this type.
+pub fn holds_a_date(kind: &Type) -> bool {
+    match kind.kind() {
+        Kind::Array(inner) | Kind::Range(inner) | Kind::Multirange(inner) | Kind::Domain(inner) => {
+            holds_a_date(inner)
+        }
+        Kind::Composite(fields) => fields.iter().any(|field| holds_a_date(field.type_())),
+        _ => matches!(*kind, Type::DATE | Type::TIME | Type::TIMETZ | Type::TIMESTAMP | Type::TIMESTAMPTZ),
+    }
+}

@@ -1,22 +1,19 @@
 //! Finds each parameter's value in a request. Values stay text: Postgres parses them.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 
-use actix_web::http::StatusCode;
 use matchit::Params;
 use percent_encoding::percent_decode_str;
 use serde_json::value::RawValue;
-use tokio_postgres::types::{Kind, Type};
+use tokio_postgres::types::Type;
 
 use super::file::{Origin, RouteFile};
+use super::json::{Object, bad_json, read_body};
+use super::literal::{self, Refusal};
 use crate::http::Problem;
+use crate::postgres::Text;
 
-use crate::postgres::{Text, base_type};
-
-const DEEPEST_JSON: usize = 64;
-
-type Fields<'a> = HashMap<String, &'a RawValue>;
+const NOT_UTF8: &str = "is not UTF-8";
 
 pub struct Sources<'a> {
     pub path: &'a Params<'a, 'a>,
@@ -24,57 +21,37 @@ pub struct Sources<'a> {
     /// Empty if there is none.
     pub body: &'a [u8],
     /// Looks up a claim of the caller's token.
-    pub claim: &'a dyn Fn(&str) -> Option<&'a serde_json::Value>,
+    pub claim: &'a dyn Fn(&str) -> Option<&'a RawValue>,
 }
 
 impl Sources<'_> {
     /// `types` are those of the statement's parameters.
     pub fn bind(&self, file: &RouteFile, types: &[Type]) -> Result<Vec<Text>, Problem> {
-        let body = read_json(self.body)?;
-        let fields: Option<Fields<'_>> = body.and_then(|body| serde_json::from_str(body.get()).ok());
+        let body = read_body(self.body)?;
+        let fields = body.and_then(Object::read);
         let value = |((name, origin), kind): ((&str, &Origin), &Type)| -> Result<Option<String>, Problem> {
-            let kind = base_type(kind);
-            let invalid = |complaint: &str| Problem::parameter("invalid_parameter", name, complaint);
-            let not_text = || invalid("is not UTF-8");
-            match origin {
-                Origin::Path(index) => {
-                    let (_, escaped) = self.path.iter().nth(*index).expect("the router matched this shape");
-                    let text = percent_decode_str(escaped).decode_utf8().map_err(|_| not_text())?;
-                    Ok(Some(if is_array(kind) {
-                        array_literal([Some(quote(&text))])
-                    } else {
-                        text.into_owned()
-                    }))
-                }
+            let invalid = |refusal: Refusal| Problem::parameter("invalid_parameter", name, &refusal);
+            let (found, default) = match origin {
+                Origin::Path(index) => return self.in_path(*index, kind).map(Some).map_err(invalid),
                 Origin::Claim(claim) => {
-                    let json =
-                        (self.claim)(claim).and_then(|value| serde_json::value::to_raw_value(value).ok());
-                    json.and_then(|json| from_json(&json, kind).ok()?)
-                        .map(Some)
-                        .ok_or_else(|| Problem::bad_claim(claim))
+                    let text = (self.claim)(claim).and_then(|json| literal::from_json(json, kind).ok()?);
+                    return text.map(Some).ok_or_else(|| Problem::bad_claim(claim));
                 }
-                Origin::WholeBody => match body {
-                    Some(body) => Ok(Some(body.get().to_owned())),
-                    None => Err(bad_json("The request needs a JSON body.".into())),
-                },
-                Origin::Named { default } => {
-                    let mut given =
-                        query_values(self.query, name).collect::<Option<Vec<_>>>().ok_or_else(not_text)?;
-                    match (given.len(), fields.as_ref().and_then(|fields| fields.get(name))) {
-                        (1.., _) if is_array(kind) => {
-                            Ok(Some(array_literal(given.iter().map(|text| Some(quote(text))))))
-                        }
-                        (1, _) => Ok(given.pop().map(Cow::into_owned)),
-                        (2.., _) => Err(invalid("is given more than once")),
-                        (_, Some(json)) => from_json(json, kind).map_err(invalid),
-                        _ if body.is_some() && fields.is_none() => {
-                            Err(bad_json("The body must be a JSON object.".into()))
-                        }
-                        _ => default
-                            .clone()
-                            .ok_or_else(|| Problem::parameter("missing_parameter", name, "is required")),
-                    }
+                Origin::WholeBody => {
+                    let text = body.map(|body| body.get().to_owned());
+                    return text.map(Some).ok_or_else(|| bad_json("The request needs a JSON body."));
                 }
+                Origin::Field { path, default } => (in_body(fields.as_ref(), path, kind), default),
+                Origin::Named { default } => (self.named(name, fields.as_ref(), kind), default),
+            };
+            match found.map_err(invalid)? {
+                Some(value) => Ok(value),
+                None if body.is_some() && fields.is_none() => {
+                    Err(bad_json("The body must be a JSON object."))
+                }
+                None => default
+                    .clone()
+                    .ok_or_else(|| Problem::parameter("missing_parameter", name, "is required")),
             }
         };
         file.parameter_names()
@@ -83,40 +60,41 @@ impl Sources<'_> {
             .map(|parameter| value(parameter).map(Text))
             .collect()
     }
-}
 
-fn bad_json(detail: String) -> Problem {
-    Problem::new(StatusCode::BAD_REQUEST, "invalid_json", detail)
-}
-
-fn read_json(body: &[u8]) -> Result<Option<&RawValue>, Problem> {
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-    if body.is_empty() {
-        return Ok(None);
+    fn in_path(&self, index: usize, kind: &Type) -> Result<String, Refusal> {
+        let (_, escaped) = self.path.iter().nth(index).expect("the router matched this shape");
+        literal::from_text(percent_decode_str(escaped).decode_utf8().map_err(|_| NOT_UTF8)?, kind)
     }
-    let json =
-        serde_json::from_slice(body).map_err(|error| bad_json(format!("The body is not JSON: {error}.")))?;
-    if depth(body) > DEEPEST_JSON {
-        return Err(bad_json(format!("The body is nested more than {DEEPEST_JSON} levels deep.")));
-    }
-    Ok(Some(json))
-}
 
-/// Of valid JSON.
-fn depth(json: &[u8]) -> usize {
-    let (mut depth, mut deepest, mut in_string) = (0, 0, false);
-    let mut bytes = json.iter();
-    while let Some(byte) = bytes.next() {
-        match (byte, in_string) {
-            (b'"', _) => in_string = !in_string,
-            (b'\\', true) => drop(bytes.next()),
-            (b'[' | b'{', false) => depth += 1,
-            (b']' | b'}', false) => depth -= 1,
-            _ => {}
+    /// From the query string or the body. If both have it, they must agree.
+    fn named(&self, name: &str, fields: Option<&Object<'_>>, kind: &Type) -> Result<Found, Refusal> {
+        let texts = query_values(self.query, name).collect::<Option<Vec<_>>>().ok_or(NOT_UTF8)?;
+        let in_body = in_body(fields, &[name], kind)?;
+        if texts.is_empty() {
+            return Ok(in_body);
         }
-        deepest = deepest.max(depth);
+        let in_query = Some(Some(literal::from_texts(texts, kind)?));
+        if in_body.is_some() && in_body != in_query {
+            return Err("has one value in the query string and another in the body".into());
+        }
+        Ok(in_query)
     }
-    deepest
+}
+
+/// `None` if it is absent, and `Some(None)` if it is null.
+type Found = Option<Option<String>>;
+
+fn in_body(object: Option<&Object<'_>>, path: &[impl AsRef<str>], kind: &Type) -> Result<Found, Refusal> {
+    let (Some(object), [name, rest @ ..]) = (object, path) else { return Ok(None) };
+    match object.get(name.as_ref())? {
+        Some(json) if rest.is_empty() => literal::from_json(json, kind).map(Some),
+        Some(json) if json.get() != "null" => {
+            let inner =
+                Object::read(json).ok_or_else(|| format!("needs `{}` to be an object", name.as_ref()))?;
+            in_body(Some(&inner), rest, kind)
+        }
+        _ => Ok(None),
+    }
 }
 
 /// Each value of one key. `None` stands for a value that is not UTF-8.
@@ -134,69 +112,12 @@ fn query_values<'a>(query: &'a str, name: &'a str) -> impl Iterator<Item = Optio
         .map(|(_, value)| decode(value))
 }
 
-fn is_array(kind: &Type) -> bool {
-    matches!(kind.kind(), Kind::Array(_))
-}
-
-/// Numbers keep every digit that the client wrote.
-fn from_json(json: &RawValue, kind: &Type) -> Result<Option<String>, &'static str> {
-    let text = json.get();
-    match (text.as_bytes()[0], kind.kind()) {
-        (b'n', _) => Ok(None),
-        _ if [Type::JSON, Type::JSONB].contains(kind) => Ok(Some(text.to_owned())),
-        (b'[', Kind::Array(element)) => {
-            let element = base_type(element);
-            let item = |item: &RawValue| match item.get().starts_with('[')
-                && ![Type::JSON, Type::JSONB].contains(element)
-            {
-                true => from_json(item, kind),
-                false => Ok(from_json(item, element)?.map(|text| quote(&text))),
-            };
-            let items: Vec<&RawValue> = serde_json::from_str(text).map_err(|_| "is not an array")?;
-            Ok(Some(array_literal(items.into_iter().map(item).collect::<Result<Vec<_>, _>>()?)))
-        }
-        (_, Kind::Array(_)) => Err("must be an array"),
-        (b'[' | b'{', _) => Err("must be a single value, not an array or object"),
-        (b'"', _) => serde_json::from_str(text).map_err(|_| "is not valid Unicode"),
-        // JSON has one kind of number, and some clients write every one with a fraction.
-        _ if [Type::INT2, Type::INT4, Type::INT8].contains(kind) => {
-            Ok(Some(text.strip_suffix(".0").unwrap_or(text).to_owned()))
-        }
-        _ => Ok(Some(text.to_owned())),
-    }
-}
-
-fn quote(text: &str) -> String {
-    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
-}
-
-fn array_literal(items: impl IntoIterator<Item = Option<String>>) -> String {
-    let items: Vec<String> = items.into_iter().map(|item| item.unwrap_or("NULL".into())).collect();
-    format!("{{{}}}", items.join(","))
-}
-
 #[cfg(test)]
 mod tests {
     use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
     use proptest::prelude::*;
 
     use super::*;
-
-    #[test]
-    fn json_becomes_the_text_that_postgres_reads() {
-        let text = |json, kind| from_json(serde_json::from_str(json).unwrap(), &kind);
-        assert_eq!(
-            text("0.10000000000000000000001", Type::NUMERIC).unwrap().unwrap(),
-            "0.10000000000000000000001"
-        );
-        assert_eq!(
-            text(r#"["a\"}", null, "NULL"]"#, Type::TEXT_ARRAY).unwrap().unwrap(),
-            r#"{"a\"}",NULL,"NULL"}"#
-        );
-        assert_eq!(text("[[1],[2.0]]", Type::INT4_ARRAY).unwrap().unwrap(), r#"{{"1"},{"2"}}"#);
-        assert_eq!(text(r#""a""#, Type::JSONB).unwrap().unwrap(), r#""a""#);
-        assert!(text("{}", Type::TEXT).is_err() && text("1", Type::INT4_ARRAY).is_err());
-    }
 
     proptest! {
         #![proptest_config(crate::seeded())]
@@ -206,12 +127,6 @@ mod tests {
             let pairs: Vec<_> = values.iter().map(|value| format!("qq=x&q={}", utf8_percent_encode(value, NON_ALPHANUMERIC))).collect();
             let query = pairs.join("&").replace("%20", "+");
             prop_assert_eq!(query_values(&query, "q").flatten().collect::<Vec<_>>(), values);
-        }
-
-        #[test]
-        fn brackets_in_strings_are_not_nesting(text in "[\\[{\"\\\\]{0,12}", levels in 0..9usize) {
-            let json = format!("{}{}{}", "[".repeat(levels), serde_json::to_string(&text).unwrap(), "]".repeat(levels));
-            prop_assert_eq!(depth(json.as_bytes()), levels);
         }
     }
 }

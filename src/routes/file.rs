@@ -7,9 +7,11 @@ use actix_web::http::Method;
 use super::diagnostic::{Complaint, SourceFile, closest};
 use super::directives::Directives;
 use super::header::{Header, RouteLine};
+use super::json::DEEPEST;
 use super::parameters::Sql;
 use crate::endpoint::Definition;
 use crate::inspect::{Subject, Watch};
+use crate::postgres::lexer;
 
 /// Where a parameter's value comes from.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,10 +21,25 @@ pub enum Origin {
     /// The claim's name, or the names that lead to it.
     Claim(String),
     WholeBody,
-    /// The query string, else the body, else the default if there is one.
+    /// The names that lead to a field of the body.
+    Field {
+        path: Vec<String>,
+        default: Option<Option<String>>,
+    },
+    /// The query string or the body.
     Named {
         default: Option<Option<String>>,
     },
+}
+
+impl Origin {
+    /// What `@param` gives when the request has no value, where `None` is null.
+    pub fn default(&self) -> Option<&Option<String>> {
+        match self {
+            Self::Field { default, .. } | Self::Named { default } => default.as_ref(),
+            _ => None,
+        }
+    }
 }
 
 pub struct RouteFile {
@@ -99,10 +116,7 @@ impl RouteFile {
                 .position(|name| name == watch.parameter)
                 .expect("it was checked"),
         });
-        let default = |(index, origin): (usize, &Origin)| match origin {
-            Origin::Named { default: Some(Some(text)) } => Some((index, text.clone())),
-            _ => None,
-        };
+        let default = |(index, origin): (usize, &Origin)| Some((index, origin.default()?.clone()?));
         Definition {
             method: self.method.clone(),
             pattern: self.path.clone(),
@@ -144,13 +158,16 @@ impl RouteFile {
                 (Origin::Claim(_), ..) if self.directives.policy.is_public => {
                     ("a public route cannot use a claim", "remove `@public`, or the claim", span)
                 }
-                (Origin::WholeBody, ..) if self.method == Method::GET => {
+                (Origin::WholeBody | Origin::Field { .. }, ..) if self.method == Method::GET => {
                     ("a GET request has no body", "use query parameters", span)
+                }
+                (Origin::Field { path, .. }, ..) if path.len() > DEEPEST => {
+                    ("no body may be nested this deeply", "use fewer dots", span)
                 }
                 (Origin::Named { .. }, ..) if name == "auth" => {
                     ("`:auth` needs a claim's name", "write `:auth.sub`", span)
                 }
-                (Origin::Named { .. }, _, Some(second)) => {
+                (Origin::Named { .. } | Origin::Field { .. }, _, Some(second)) => {
                     ("this parameter has a default already", "keep one", second)
                 }
                 (Origin::Path(_) | Origin::Claim(_) | Origin::WholeBody, Some(default), _) => (
@@ -187,15 +204,18 @@ impl RouteFile {
 }
 
 fn origin(name: &str, variables: &[(String, Range<usize>)], directives: &Directives) -> Origin {
+    let default = directives.defaults.iter().find(|((given, _), _)| given == name);
+    let default = default.map(|((_, value), _)| value.clone());
     if let Some(claim) = name.strip_prefix("auth.") {
         Origin::Claim(claim.replace('"', ""))
     } else if let Some(index) = variables.iter().position(|(variable, _)| variable == name) {
         Origin::Path(index)
+    } else if let Some(path) = name.strip_prefix("body.") {
+        Origin::Field { path: lexer::tokens(path).step_by(2).map(|name| name.unquoted()).collect(), default }
     } else if name == "body" {
         Origin::WholeBody
     } else {
-        let default = directives.defaults.iter().find(|((given, _), _)| given == name);
-        Origin::Named { default: default.map(|((_, value), _)| value.clone()) }
+        Origin::Named { default }
     }
 }
 

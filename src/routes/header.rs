@@ -3,16 +3,16 @@
 use std::ops::Range;
 
 use actix_web::http::Method;
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::diagnostic::Complaint;
 use super::directives::Directives;
+use super::path::normalize_segment;
 use crate::postgres::lexer::{self, Kind, Token};
 
 pub const METHODS: [Method; 5] = [Method::GET, Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
 
-/// What clients escape in a path.
-const ESCAPED: &AsciiSet = &CONTROLS.add(b'"').add(b'<').add(b'>').add(b'`');
+/// The router takes no more.
+const MOST_VARIABLES: usize = 25;
 
 #[derive(Default)]
 pub struct Header {
@@ -45,7 +45,16 @@ impl Header {
             };
             let span = token.end() - line.len()
                 ..token.start + token.text.trim_end().len().max(token.text.len() - line.len());
+            let is_struck_out = token.text.starts_with("---");
             let taken = match line.starts_with('@') {
+                is_directive if is_struck_out && (is_directive || in_header && header.is_route(line)) => {
+                    header.has_bad_route |= !is_directive;
+                    Err(Complaint::new(
+                        span,
+                        "this line has extra dashes, so it may or may not be struck out",
+                    )
+                    .help("begin it with exactly two dashes, or delete it"))
+                }
                 true if in_header => header.directives.take(line.trim_end(), span),
                 true => Err(Complaint::new(span, "this directive is below the start of the statement")
                     .help("move it above the SQL")),
@@ -65,17 +74,20 @@ impl Header {
         header
     }
 
-    /// The first line that is a word and a path names the route. The lines after it describe it.
+    /// The first line that is a word and a path names the route.
+    fn is_route(&self, line: &str) -> bool {
+        let words: Vec<&str> = line.split_whitespace().collect();
+        self.route.is_none() && !self.has_bad_route && matches!(words[..], [_, path] if path.starts_with('/'))
+    }
+
+    /// The lines after the route describe it.
     fn take_line(&mut self, line: &str, span: Range<usize>) -> Result<(), Complaint> {
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [] => {}
-            _ if self.route.is_some() || self.has_bad_route => self.description.push(line.to_owned()),
-            [method, path] if path.starts_with('/') => {
-                let route = RouteLine::parse(method, path, span);
-                self.has_bad_route = route.is_err();
-                self.route = Some(route?);
-            }
-            _ => {}
+        if let Some((method, path)) = line.split_once(char::is_whitespace).filter(|_| self.is_route(line)) {
+            let route = RouteLine::parse(method, path.trim_start(), span);
+            self.has_bad_route = route.is_err();
+            self.route = Some(route?);
+        } else if self.route.is_some() && !line.is_empty() {
+            self.description.push(line.to_owned());
         }
         Ok(())
     }
@@ -102,18 +114,25 @@ impl RouteLine {
                     && variables.iter().all(|(known, _)| known != name)
             };
             match segment.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).filter(is_new_name) {
+                Some(_) if variables.len() == MOST_VARIABLES => {
+                    return Err(Complaint::new(
+                        place,
+                        format!("a path may have {MOST_VARIABLES} parameters"),
+                    )
+                    .help("take the others from the query string"));
+                }
                 Some(name) => {
                     shape.push_str(&format!("/{{p{}}}", variables.len()));
                     variables.push((name.to_owned(), place));
                 }
                 None if segment.contains(['{', '}', '?', '#'])
                     || segment.starts_with([':', '*'])
-                    || variables.len() > 16 =>
+                    || [".", ".."].contains(&normalize_segment(segment).as_str()) =>
                 {
                     return Err(Complaint::new(place, "this part of the path cannot be read")
                         .help("a parameter is a whole segment with a name of its own, like `/{id}`; query parameters are not listed"));
                 }
-                None => shape.extend(["/"].into_iter().chain(utf8_percent_encode(segment, ESCAPED))),
+                None => shape.extend(["/", &normalize_segment(segment)]),
             }
         }
         Ok(Self { method, path: path.to_owned(), shape, variables, span })

@@ -6,8 +6,11 @@ mod directives;
 mod file;
 mod folder;
 mod header;
+mod json;
+mod literal;
 mod openapi;
 mod parameters;
+mod path;
 mod table;
 mod verify;
 
@@ -17,5 +20,6 @@ pub use directives::Requirement;
 pub use file::RouteFile;
 pub use folder::{fingerprint, read_folder};
 pub use openapi::openapi;
+pub use path::normalize;
 pub use table::{LoadFailure, Route, RouteTable};
 pub use verify::verify;

@@ -2,7 +2,7 @@
 
 use actix_web::http::{Method, StatusCode};
 use serde_json::{Map, Value, json};
-use tokio_postgres::types::{Kind, Type};
+use tokio_postgres::types::{Field, Kind, Type};
 
 use super::file::Origin;
 use super::{Route, RouteTable};
@@ -58,44 +58,48 @@ fn operation(route: &Route, plan: &Plan) -> Value {
         "responses": responses(route, plan),
     });
 
-    let (mut parameters, mut fields, mut required, mut takes_any_body) =
-        (Vec::new(), Map::new(), Vec::new(), false);
+    let (mut parameters, mut body, mut takes_any_body) = (Vec::new(), json!({}), false);
     for ((name, origin), kind) in file.parameter_names().zip(&file.origins).zip(&plan.finding.parameters) {
-        let mut schema = schema(kind, Direction::In);
+        let (mut schema, is_required) = (schema(kind, Direction::In), origin.default().is_none());
+        if let Some(Some(text)) = origin.default().filter(|_| schema["type"] != "array") {
+            let typed = serde_json::from_str(text).ok().filter(|_| schema["type"] != "string");
+            schema["default"] = typed.unwrap_or(json!(text));
+        }
         match origin {
             Origin::Claim(_) => {}
             Origin::WholeBody => takes_any_body = true,
             Origin::Path(_) => {
                 parameters.push(json!({"name": name, "in": "path", "required": true, "schema": schema}))
             }
-            Origin::Named { default } => {
-                if let Some(Some(text)) = default.as_ref().filter(|_| schema["type"] != "array") {
-                    let typed = serde_json::from_str(text).ok().filter(|_| schema["type"] != "string");
-                    schema["default"] = typed.unwrap_or(json!(text));
-                }
-                if [Method::GET, Method::DELETE].contains(&file.method) {
-                    parameters.push(
-                        json!({"name": name, "in": "query", "required": default.is_none(), "schema": schema}),
-                    );
-                } else {
-                    required.extend(default.is_none().then_some(name));
-                    fields.insert(name.to_owned(), if default.is_some() { or_null(schema) } else { schema });
-                }
-            }
+            Origin::Named { .. } if [Method::GET, Method::DELETE].contains(&file.method) => parameters
+                .push(json!({"name": name, "in": "query", "required": is_required, "schema": schema})),
+            Origin::Named { .. } => add_field(&mut body, &[name.to_owned()], schema, is_required),
+            Origin::Field { path, .. } => add_field(&mut body, path, schema, is_required),
         }
     }
     operation["parameters"] = parameters.into();
-    if takes_any_body || !fields.is_empty() {
-        let schema = if fields.is_empty() {
-            json!({})
-        } else {
-            json!({"type": "object", "properties": fields, "required": required})
-        };
-        let is_required = takes_any_body || !required.is_empty();
+    if takes_any_body || body.get("properties").is_some() {
+        let is_required = takes_any_body || body.get("required").is_some();
         operation["requestBody"] =
-            json!({"required": is_required, "content": {"application/json": {"schema": schema}}});
+            json!({"required": is_required, "content": {"application/json": {"schema": body}}});
     }
     operation
+}
+
+/// Adds the field at `path` to the schema of an object.
+fn add_field(object: &mut Value, path: &[String], schema: Value, is_required: bool) {
+    let Some((name, rest)) = path.split_first() else {
+        *object = if is_required { schema } else { or_null(schema) };
+        return;
+    };
+    object["type"] = "object".into();
+    if is_required {
+        let mut required = object["required"].as_array().cloned().unwrap_or_default();
+        required.retain(|listed| listed != name);
+        required.push(name.as_str().into());
+        object["required"] = required.into();
+    }
+    add_field(&mut object["properties"][name], rest, schema, is_required);
 }
 
 fn responses(route: &Route, plan: &Plan) -> Value {
@@ -152,6 +156,11 @@ fn schema(kind: &Type, direction: Direction) -> Value {
         }
         (_, Kind::Composite(fields), Direction::Out) => {
             object(fields.iter().map(|field| (field.name(), field.type_())))
+        }
+        (_, Kind::Composite(fields), Direction::In) => {
+            let field = |field: &Field| (field.name().to_owned(), or_null(schema(field.type_(), direction)));
+            let properties: Map<String, Value> = fields.iter().map(field).collect();
+            json!({"type": "object", "properties": properties, "additionalProperties": false})
         }
         _ => json!({"type": "string"}),
     }

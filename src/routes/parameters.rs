@@ -30,6 +30,9 @@ const FORBIDDEN: &[&str] = &[
     "unlisten",
 ];
 
+/// Far below what Postgres takes, and far above what a person writes.
+const MOST_PARAMETERS: usize = 2000;
+
 pub struct Sql {
     /// The statement with numbered parameters, and no final semicolon.
     pub text: String,
@@ -77,7 +80,7 @@ impl Sql {
                         let span = token.start..name_end(&tokens[index + 1..]);
                         sql.text.push_str(&file[copied..span.start]);
                         copied = span.end;
-                        sql.add_parameter(&file[span.start + 1..span.end], span);
+                        sql.add_parameter(&file[span.start + 1..span.end], span)?;
                     }
                 }
                 _ => {}
@@ -87,9 +90,13 @@ impl Sql {
         Ok(sql)
     }
 
-    fn add_parameter(&mut self, name: &str, span: Range<usize>) {
+    fn add_parameter(&mut self, name: &str, span: Range<usize>) -> Result<(), Complaint> {
         let known = self.parameters.iter().position(|(known, _)| known == name);
         let index = known.unwrap_or(self.parameters.len());
+        if index == MOST_PARAMETERS {
+            return Err(Complaint::new(span, format!("a statement may have {MOST_PARAMETERS} parameters"))
+                .help("pass an array, or the whole `:body`"));
+        }
         // The space keeps `limit:n` from becoming the one word `limit$1`.
         if self.text.ends_with(|character: char| character.is_alphanumeric() || character == '_') {
             self.text.push(' ');
@@ -100,6 +107,7 @@ impl Sql {
         if known.is_none() {
             self.parameters.push((name.to_owned(), span));
         }
+        Ok(())
     }
 
     /// The place in `file` of what stands at a position that Postgres reports, in characters from 1.
@@ -131,10 +139,10 @@ fn ends_a_value(token: &Token<'_>) -> bool {
     token.kind != Kind::Symbol || token.is(&[")", "]"])
 }
 
-/// Where the name that begins with `tokens[0]` ends. Only claims have dots.
+/// Where the name that begins with `tokens[0]` ends. Only claims and fields of the body have dots.
 fn name_end(tokens: &[Token<'_>]) -> usize {
     let mut end = tokens[0].end();
-    if tokens[0].text == "auth" {
+    if ["auth", "body"].contains(&tokens[0].text) {
         for [dot, word] in tokens[1..].as_chunks::<2>().0 {
             if !(dot.is(&["."])
                 && dot.start == end
@@ -221,6 +229,7 @@ mod tests {
                 "select f(x := $1), json_object('k':v) limit $2",
             ),
             ("select :auth.app.role, :auth.\"https://x/y\"", "select $1, $2"),
+            ("select :body.a.\"b c\"::int, :body, (:home).city", "select $1::int, $2, ($3).city"),
         ] {
             assert_eq!(Sql::read(written).unwrap().text, sent);
         }

@@ -12,13 +12,13 @@ use actix_web::{HttpRequest, HttpResponse};
 use futures_util::future::Either;
 use matchit::Params;
 
-use super::tokens::Caller;
+use super::caller::Caller;
 use super::{Service, body};
 use crate::clock::Moment;
 use crate::endpoint::{Input, Plan};
 use crate::http::Problem;
 use crate::postgres::Text;
-use crate::routes::{Route, Sources};
+use crate::routes::{Route, Sources, normalize};
 
 const LONGEST_URL: usize = 8 << 10;
 
@@ -42,7 +42,8 @@ impl Service {
     /// A hit in memory. Anything else, errors included, is left to [`Self::answer`].
     fn answer_at_once(&self, request: &RequestHead, arrived: Moment) -> Option<HttpResponse> {
         let table = self.table.load();
-        let (route, path) = table.as_ref()?.find(&request.method, request.uri.path())?;
+        let path = normalize(request.uri.path());
+        let (route, path) = table.as_ref()?.find(&request.method, &path)?;
         if !route.endpoint.0.definition.wants_cache() || url_length(request) > LONGEST_URL {
             return None;
         }
@@ -71,6 +72,7 @@ impl Service {
         payload: Payload,
         arrived: Moment,
     ) -> HttpResponse {
+        let path = &normalize(path);
         let unmatched = |problem: Problem| problem.respond(request.headers(), "unmatched");
         let response = match self.table.load_full() {
             _ if url_length(request) > LONGEST_URL => unmatched(Problem::new(

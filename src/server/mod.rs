@@ -2,6 +2,7 @@
 
 mod admin;
 mod body;
+mod caller;
 mod cors;
 mod handler;
 mod jwks;
@@ -18,6 +19,7 @@ use actix_web::http::{Method, StatusCode};
 use anyhow::{Result, bail};
 use arc_swap::ArcSwapOption;
 
+pub use self::caller::Claims;
 pub use self::listen::{Listeners, Running};
 pub use self::settings::{ServerSettings, TokenSettings};
 pub use self::tokens::sign;

@@ -10,13 +10,13 @@ use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
-use serde_json::{Map, Value};
+use serde_json::value::to_raw_value;
 
 use super::TokenSettings;
+use super::caller::{Caller, Claims};
 use super::jwks::Jwks;
 use crate::clock::Moment;
 use crate::http::Problem;
-use crate::routes::Requirement;
 use crate::settings::given;
 
 const SHORTEST_SECRET: usize = 32;
@@ -25,66 +25,20 @@ const LONGEST_TOKEN: usize = 16 << 10;
 const CLOCK_SKEW_SECONDS: u64 = 60;
 const REMEMBERED_BYTES: u64 = 8 << 20;
 
-/// The holder of a valid token.
-pub struct Caller {
-    claims: Value,
-    identity: String,
+/// A token that has been verified.
+#[derive(Clone)]
+struct Verified {
+    caller: Arc<Caller>,
     expires_at: Moment,
     /// The key set that it was checked against.
     keys_version: u64,
 }
 
-impl Caller {
-    pub fn identity(&self) -> &str {
-        &self.identity
-    }
-
-    /// A claim by its exact name, which may be a URL, or else by a path with dots.
-    pub fn claim(&self, name: &str) -> Option<&Value> {
-        fn find<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
-            let nested = || {
-                name.match_indices('.').find_map(|(dot, _)| find(object.get(&name[..dot])?, &name[dot + 1..]))
-            };
-            object.get(name).or_else(nested)
-        }
-        find(&self.claims, name)
-    }
-
-    pub fn check(&self, requirements: &[Requirement]) -> Result<(), Problem> {
-        let is_met = |Requirement { claim, value: wanted }: &&Requirement| {
-            let equals = |value: &Value| match value {
-                // OAuth writes scopes as one string with spaces between.
-                Value::String(text) if ["scope", "scp"].contains(&claim.as_str()) => {
-                    text.split(' ').any(|scope| scope == wanted)
-                }
-                Value::String(text) => text == wanted,
-                Value::Bool(_) | Value::Number(_) => {
-                    serde_json::from_str::<Value>(wanted).is_ok_and(|wanted| wanted == *value)
-                }
-                _ => false,
-            };
-            self.claim(claim).is_some_and(|value| {
-                value.as_array().map_or_else(|| equals(value), |all| all.iter().any(equals))
-            })
-        };
-        requirements.iter().find(|requirement| !is_met(requirement)).map_or(
-            Ok(()),
-            |Requirement { claim, value }| {
-                Err(Problem::new(
-                    StatusCode::FORBIDDEN,
-                    "forbidden",
-                    format!("This route needs a token whose `{claim}` is `{value}`."),
-                ))
-            },
-        )
-    }
-}
-
 #[derive(Clone)]
 struct BySize;
 
-impl Weighter<Box<[u8]>, Arc<Caller>> for BySize {
-    fn weight(&self, token: &Box<[u8]>, _: &Arc<Caller>) -> u64 {
+impl Weighter<Box<[u8]>, Verified> for BySize {
+    fn weight(&self, token: &Box<[u8]>, _: &Verified) -> u64 {
         // The parsed claims take a few times the room of the token.
         token.len() as u64 * 3 + 600
     }
@@ -95,7 +49,7 @@ pub struct Tokens {
     jwks: Option<Jwks>,
     validation: Validation,
     /// An RS256 signature costs several hits to check.
-    remembered: Cache<Box<[u8]>, Arc<Caller>, BySize>,
+    remembered: Cache<Box<[u8]>, Verified, BySize>,
 }
 
 impl Tokens {
@@ -132,8 +86,8 @@ impl Tokens {
 
     /// The caller, if this very token has been verified before and is still good.
     pub fn remembered(&self, request: &HeaderMap, now: Moment) -> Option<Arc<Caller>> {
-        let caller = self.remembered.get(bearer(request)?)?;
-        (now < caller.expires_at && caller.keys_version == self.keys_version()).then_some(caller)
+        let Verified { caller, expires_at, keys_version } = self.remembered.get(bearer(request)?)?;
+        (now < expires_at && keys_version == self.keys_version()).then_some(caller)
     }
 
     pub async fn verify(&'static self, request: &HeaderMap, now: Moment) -> Result<Arc<Caller>, Problem> {
@@ -159,21 +113,19 @@ impl Tokens {
             _ => return Err(invalid("is signed with an algorithm that is not accepted")),
         };
         let validation = Validation { algorithms: vec![header.alg], ..self.validation.clone() };
-        let attempts = keys.iter().map(|key| jsonwebtoken::decode::<Value>(token, key, &validation));
+        let attempts = keys.iter().map(|key| jsonwebtoken::decode::<Claims>(token, key, &validation));
         let claims = match attempts.reduce(Result::or) {
             Some(Ok(token)) => token.claims,
             Some(Err(error)) => return Err(invalid(complaint(error.kind()))),
             None => return Err(invalid("is signed with an unknown key")),
         };
 
-        let left = claims["exp"].as_f64().unwrap_or_default() - unix_time().as_secs_f64();
-        let left = Duration::try_from_secs_f64(left.min(1e9)).map_err(|_| invalid("has expired"))?;
-        // Without a subject, only the token itself says who is calling.
-        let subject =
-            if claims["sub"].is_null() { blake3::hash(token).to_string() } else { claims["sub"].to_string() };
-        let identity = format!("{} {subject}", claims["iss"]);
-        let caller = Arc::new(Caller { claims, identity, expires_at: Moment::now() + left, keys_version });
-        self.remembered.insert(token.into(), caller.clone());
+        let expiry = claims.get("exp").and_then(|json| json.get().parse::<f64>().ok()).unwrap_or_default();
+        let left = (expiry - unix_time().as_secs_f64()).min(1e9);
+        let expires_at =
+            Moment::now() + Duration::try_from_secs_f64(left).map_err(|_| invalid("has expired"))?;
+        let caller = Arc::new(Caller::new(claims, token));
+        self.remembered.insert(token.into(), Verified { caller: caller.clone(), expires_at, keys_version });
         Ok(caller)
     }
 
@@ -183,11 +135,13 @@ impl Tokens {
 }
 
 /// An HS256 token that [`Tokens`] with the same settings accepts.
-pub fn sign(settings: &TokenSettings, mut claims: Map<String, Value>, life: Duration) -> Result<String> {
+pub fn sign(settings: &TokenSettings, mut claims: Claims, life: Duration) -> Result<String> {
     let key = EncodingKey::from_secret(secret(settings)?.context("LARDER_JWT_SECRET is not set")?)?;
-    claims.entry("exp").or_insert((unix_time() + life).as_secs().into());
+    claims.entry("exp".into()).or_insert(to_raw_value(&(unix_time() + life).as_secs())?);
     for (name, setting) in [("iss", &settings.jwt_issuer), ("aud", &settings.jwt_audience)] {
-        given(setting).map(|value| claims.entry(name).or_insert(value.into()));
+        if let Some(value) = given(setting) {
+            claims.entry(name.into()).or_insert(to_raw_value(value)?);
+        }
     }
     Ok(jsonwebtoken::encode(&Header::new(Algorithm::HS256), &claims, &key)?)
 }

@@ -26,5 +26,6 @@ mod route_errors;
 mod route_sql;
 mod schema_changes;
 mod sentinel;
+mod values;
 mod what_is_read;
 mod writes;

@@ -63,7 +63,7 @@ fn parameters_of_any_type_come_from_the_path_the_query_or_the_body() {
     assert_eq!(
         post(
             "path?text=query&mood=fine&moods=ok&moods=fine&words=a,%22b+%5C",
-            r#"{"text": "body", "mood": "ok", "count": 3}"#
+            r#"{"text": "body", "mood": "fine", "count": 3}"#
         )
         .ok(),
         json!({"text": "path", "mood": "fine", "count": 3, "moods": ["ok", "fine"], "words": ["a,\"b \\"], "exact": 0})
