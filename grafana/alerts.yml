@@ -139,5 +139,5 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: The change log has grown past 1 GiB
-          description: larder.larder_log takes {{ $value | humanize1024 }}B. Pruning or vacuum is not keeping up.
+          description: larder.larder_changes takes {{ $value | humanize1024 }}B. Pruning or vacuum is not keeping up.
           runbook_url: "{{ $externalLabels.larder_docs }}/runbooks/change-log-large.md"

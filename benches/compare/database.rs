@@ -56,13 +56,13 @@ pub fn triggers(stage: &mut Stage, report: &mut Report) {
     db.run(
         "create table plain (id int primary key, grp int not null, v int not null);
          insert into plain select n, n / 20, 0 from generate_series(1, 200000) n;
-         create table watched (like plain including all); insert into watched table plain; select larder.watch('watched', 'grp');
+         create table watched (like plain including all); insert into watched table plain; select larder.watch_table('watched', 'grp');
          create table bare (like plain including all); insert into bare table plain;
          create function one_insert() returns trigger language plpgsql as
-           'begin insert into larder.larder_log values (pg_current_xact_id(), 0, 0, tg_relid); return null; end';
+           'begin insert into larder.larder_changes values (pg_current_xact_id(), 0, 0, tg_relid); return null; end';
          create trigger one_insert after update on bare for each row execute function one_insert()",
     );
-    db.run("select larder.renew()");
+    db.run("select larder.renew_lease()");
     db.run("vacuum analyze plain, watched, bare");
     db.run("checkpoint");
     // As pgbench is usually run: it and Postgres share both cores.
@@ -100,7 +100,7 @@ pub fn triggers(stage: &mut Stage, report: &mut Report) {
 
     // Each confirmed read follows a commit, so its poll reads the log and the catalog.
     let (app, open) = (stage.larder(&[]), world.connect());
-    open.run("begin; insert into larder.larder_log select pg_current_xact_id(), n, n, 1 from generate_series(1, 1000000) n");
+    open.run("begin; insert into larder.larder_changes select pg_current_xact_id(), n, n, 1 from generate_series(1, 1000000) n");
     let poll = |_| {
         db.run("update watched set v = v + 1 where id = 1");
         millis(|| assert_eq!(app.get_with(MENU, &[("cache-control", "no-cache")]).status, 200))

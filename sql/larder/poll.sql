@@ -1,34 +1,45 @@
 -- The number of finished transactions: it rises with every commit.
-create or replace function larder.position(snapshot pg_snapshot) returns bigint
+create or replace function larder.position_of(snapshot pg_snapshot) returns bigint
 language sql immutable
 return pg_snapshot_xmax(snapshot)::text::bigint
   - coalesce(cardinality(string_to_array(split_part(snapshot::text, ':', 3), ',')), 0);
 
 -- Differs after a restart, a failover, a restore, a clone, or a TRUNCATE of the log.
-create or replace function larder.identity() returns text
+create or replace function larder.server_identity() returns text
 language sql stable
 return concat_ws(' ',
   date_part('epoch', pg_postmaster_start_time())::numeric,
   current_database(),
-  pg_relation_filepath('larder.larder_log'));
+  pg_relation_filepath('larder.larder_changes'));
+
+-- The epoch, unless log rows may have been lost or skipped since it began. Readers stop trusting
+-- the log 5 minutes before writers stop filling it, so a small step of the server's clock opens no gap.
+create or replace function larder.unbroken_epoch() returns setof larder.larder_epoch
+language sql stable
+begin atomic
+  select * from larder.larder_epoch e
+  where e.identity = larder.server_identity() and e.xmin = e.written_by::xid
+    and (select count(*) from larder.larder_epoch) = 1
+    and date_part('epoch', statement_timestamp()) < e.lease - 300;
+end;
 
 -- The log rows that `until` sees and `since` did not. The upper bound keeps the scan away from
 -- the rows of transactions that are still open.
-create or replace function larder.changes(since pg_snapshot, until pg_snapshot)
-returns setof larder.larder_log
+create or replace function larder.changes_between(since pg_snapshot, until pg_snapshot)
+returns setof larder.larder_changes
 language sql stable
 begin atomic
-  select * from larder.larder_log
+  select * from larder.larder_changes
   where xid >= pg_snapshot_xmax(since) and xid < pg_snapshot_xmax(until)
   union all
   select log.* from pg_snapshot_xip(since) as was_open (xid)
-  cross join lateral (select * from larder.larder_log where xid = was_open.xid offset 0) as log
+  cross join lateral (select * from larder.larder_changes where xid = was_open.xid offset 0) as log
   where pg_visible_in_snapshot(was_open.xid, until);
 end;
 
 -- What changed since the caller's last poll. It is STABLE, so all of it reads one snapshot.
--- `status` is 'live', 'renew' (call larder.renew first) or 'waiting' (for older transactions).
-create or replace function larder.poll(
+-- `status` is 'live', 'renew' (call renew_lease first), 'waiting' (for older transactions) or 'gone'.
+create or replace function larder.read_changes(
   known_epoch text, since_text text,
   out status text, out epoch text, out snapshot text, out "position" bigint, out horizon bigint,
   out relids oid[], out old_tags bigint[], out new_tags bigint[]
@@ -47,29 +58,32 @@ declare
   oldest pg_snapshot;
 begin
   snapshot := until;
-  "position" := larder.position(until);
+  "position" := larder.position_of(until);
   select s.epoch, case when pg_snapshot_xmin(until) >= s.complete_from then 'live' else 'waiting' end
   into epoch, status
-  from larder.larder_state s
-  where s.identity = larder.identity() and clock_timestamp() < s.trusted_until
-    and s.complete_from is not null;
-  if status is distinct from 'live' then
+  from larder.unbroken_epoch() s
+  where s.complete_from is not null and pg_sequence_last_value('larder.larder_logs_until') >= s.lease;
+  if larder.schema_version() <> 2 then
+    status := 'gone';
+    return;
+  elsif status is distinct from 'live' then
     status := coalesce(status, 'renew');
     return;
   elsif epoch = known_epoch and snapshot = since_text then
     return;
   end if;
 
-  select c.snapshot into oldest from larder.larder_checkpoints c order by c.taken_at limit 1;
-  horizon := larder.position(oldest);
+  select c.snapshot into oldest from larder.larder_snapshots c
+  where c.epoch = read_changes.epoch::uuid order by c.taken_at limit 1;
+  horizon := larder.position_of(oldest);
   since := case when epoch = known_epoch then since_text::pg_snapshot else oldest end;
   select array_agg(c.relid), array_agg(c.old_tag), array_agg(c.new_tag)
   into relids, old_tags, new_tags
-  from (select * from larder.changes(since, until) limit 50001) c;
+  from (select * from larder.changes_between(since, until) limit 50001) c;
 
   -- After a long pause the answer is kept small by reporting the busiest tables as a whole.
   if cardinality(relids) > 50000 then
-    with counts as (select relid, count(*) from larder.changes(since, until) group by relid),
+    with counts as (select relid, count(*) from larder.changes_between(since, until) group by relid),
     busy as (
       select relid
       from (select relid, sum(count) over (order by count, relid) as running from counts) ranked
@@ -78,7 +92,7 @@ begin
     select array_agg(c.relid), array_agg(c.old_tag), array_agg(c.new_tag)
     into relids, old_tags, new_tags
     from (
-      select relid, old_tag, new_tag from larder.changes(since, until)
+      select relid, old_tag, new_tag from larder.changes_between(since, until)
       where relid not in (select relid from busy)
       union all
       select relid, null, null from busy

@@ -8,14 +8,15 @@ begin
   for routine in
     select oid from pg_proc
     where pronamespace = to_regnamespace('larder')
-      and (prosrc like '%larder.larder_%'
-        or proname in ('position', 'changes') and proargtypes[0] = 'pg_snapshot'::regtype
-        or proname = 'identity' and prosqlbody is not null and pronargs = 0)
+      and (proname ~ '^note_' and prorettype = 'trigger'::regtype or proname in (
+        'position_of', 'server_identity', 'unbroken_epoch', 'changes_between', 'read_changes', 'renew_lease',
+        'prune_changes', 'prune', 'trigger_source', 'watch_table', 'upgrade', 'schema_version'))
+    order by proname = 'server_identity'
   loop
     execute format('drop function %s', routine);
   end loop;
-  drop table if exists larder.larder_log, larder.larder_checkpoints, larder.larder_state;
-  drop sequence if exists larder.larder_lease;
+  drop table if exists larder.larder_changes, larder.larder_snapshots, larder.larder_epoch;
+  drop sequence if exists larder.larder_logs_until;
   begin
     drop schema if exists larder;
   exception when dependent_objects_still_exist then

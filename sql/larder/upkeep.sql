@@ -1,44 +1,46 @@
 -- Keeps the triggers logging for another 15 minutes, and starts a new epoch if log rows may
--- have been lost or skipped. Readers stop trusting the log 5 minutes before writers stop
--- filling it, so a small step of the server's clock opens no gap.
-create or replace function larder.renew() returns void
+-- have been lost or skipped.
+create or replace function larder.renew_lease() returns void
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 as $$
 declare
   before pg_snapshot := pg_current_snapshot();
-  renewed_at timestamptz;
+  unbroken uuid;
+  renewed bigint;
+  begun uuid := gen_random_uuid();
 begin
   perform pg_advisory_xact_lock(hashtext('larder.state'));
-  renewed_at := clock_timestamp();
-  perform setval('larder.larder_lease', date_part('epoch', renewed_at + '15 minutes')::bigint);
+  -- If anyone else has set the lease, as a restore does, the triggers may have been silent.
+  select epoch into unbroken from larder.unbroken_epoch()
+  where lease = pg_sequence_last_value('larder.larder_logs_until')
+    and date_part('epoch', clock_timestamp()) < lease - 300;
+  renewed := setval('larder.larder_logs_until', date_part('epoch', clock_timestamp() + '15 minutes')::bigint);
 
   -- A new epoch is completed by a second call, whose transaction id is newer than that of
   -- every writer that saw the old lease.
-  update larder.larder_state
-  set trusted_until = renewed_at + '10 minutes',
-      complete_from = coalesce(complete_from, pg_current_xact_id())
-  where identity = larder.identity() and clock_timestamp() < trusted_until;
+  update larder.larder_epoch
+  set lease = renewed, written_by = pg_current_xact_id(), complete_from = coalesce(complete_from, pg_current_xact_id())
+  where epoch = unbroken;
   if found then
     return;
   end if;
 
   perform pg_advisory_xact_lock(hashtext('larder.checkpoints'));
-  delete from larder.larder_state where true;
-  delete from larder.larder_checkpoints where true;
+  delete from larder.larder_epoch where true;
+  delete from larder.larder_snapshots where true;
   -- A restore brings rows from another server's future, which pruning would never reach.
-  delete from larder.larder_log where xid >= pg_snapshot_xmax(pg_current_snapshot());
-  insert into larder.larder_checkpoints values (renewed_at, before);
-  insert into larder.larder_state
-  values (gen_random_uuid(), larder.identity(), renewed_at + '10 minutes', null);
+  delete from larder.larder_changes where xid >= pg_snapshot_xmax(pg_current_snapshot());
+  insert into larder.larder_snapshots values (begun, clock_timestamp(), before);
+  insert into larder.larder_epoch values (begun, larder.server_identity(), renewed, pg_current_xact_id(), null);
 end
 $$;
 
 -- Deletes the log rows of commits older than `keep`, and returns how many.
-create or replace function larder.prune(keep interval default '5 minutes') returns bigint
+create or replace function larder.prune_changes(keep interval default '5 minutes') returns bigint
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 as $$
 declare
-  horizon larder.larder_checkpoints;
+  horizon larder.larder_snapshots;
   deleted bigint;
 begin
   -- A serializable reader of the log can abort a writer, and a snapshot counts its own
@@ -51,27 +53,33 @@ begin
     return 0;
   end if;
 
-  insert into larder.larder_checkpoints
-  select clock_timestamp(), pg_current_snapshot()
+  insert into larder.larder_snapshots
+  select e.epoch, clock_timestamp(), pg_current_snapshot() from larder.larder_epoch e
   where not exists (
-    select from larder.larder_checkpoints where taken_at > clock_timestamp() - least(keep, '20 seconds'));
+    select from larder.larder_snapshots s
+    where s.epoch = e.epoch and s.taken_at > clock_timestamp() - least(keep, '20 seconds'));
+  delete from larder.larder_snapshots where epoch not in (select epoch from larder.larder_epoch);
 
-  select * into horizon from larder.larder_checkpoints
+  select * into horizon from larder.larder_snapshots
   where taken_at <= clock_timestamp() - keep order by taken_at desc limit 1;
-  delete from larder.larder_checkpoints where taken_at < horizon.taken_at;
-  delete from larder.larder_log
+  delete from larder.larder_snapshots where taken_at < horizon.taken_at;
+  delete from larder.larder_changes
   where xid < pg_snapshot_xmax(horizon.snapshot) and pg_visible_in_snapshot(xid, horizon.snapshot);
   get diagnostics deleted = row_count;
   return deleted;
 end
 $$;
 
+-- The name for cron, which is the same in every version.
+create or replace function larder.prune(keep interval default '5 minutes') returns bigint
+language sql as 'select larder.prune_changes(keep)';
+
 -- On a first install no trigger exists yet, so no older transaction has anything to log.
 do $$
 begin
-  if pg_sequence_last_value('larder.larder_lease') is null then
-    perform larder.renew();
-    update larder.larder_state set complete_from = '0' where true;
+  if to_regprocedure('larder.schema_version()') is null and not exists (select from larder.larder_epoch) then
+    perform larder.renew_lease();
+    update larder.larder_epoch set complete_from = '0' where true;
   end if;
 end
 $$;

@@ -22,7 +22,10 @@ from (
   where p.oid = any($1)
     and (namesake.oid = p.oid or namesake.oid >= 16384 and namesake.pronamespace = any(schemas))
   union all select attrelid, concat('column ', attnum, ' ', xmin) from pg_attribute where attrelid = any($1) and attnum > 0
-  union all select tgrelid, concat('trigger ', oid, ' ', xmin) from pg_trigger where tgrelid = any($1)
+  union all select tgrelid, concat('trigger ', oid, ' ', xmin, ' ', (select xmin from pg_proc where oid = tgfoid and tgfoid >= 16384))
+    from pg_trigger where tgrelid = any($1)
+  union all select indrelid, concat('index ', indexrelid, ' ', xmin) from pg_index where indrelid = any($1)
+  union all select contypid, concat('constraint ', oid, ' ', xmin) from pg_constraint where contypid = any($1) and contypid <> 0
   union all select ev_class, concat('rule ', oid, ' ', xmin) from pg_rewrite where ev_class = any($1)
   union all select polrelid, concat('policy ', oid, ' ', xmin) from pg_policy where polrelid = any($1)
   union all select inhparent, concat('child ', inhrelid, ' ', xmin) from pg_inherits where inhparent = any($1)

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use tokio::time::sleep;
-use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
+use tokio_postgres::{Client, SimpleQueryMessage};
 
+use super::installed_version;
 use crate::clock::Moment;
 use crate::postgres::describe;
 use crate::postgres::lexer::{quote_literal, quote_name};
@@ -20,6 +21,8 @@ const SCHEMA: &str = concat!(
     include_str!("../../sql/larder/upkeep.sql"),
     "\n",
     include_str!("../../sql/larder/triggers.sql"),
+    "\n",
+    include_str!("../../sql/larder/upgrade.sql"),
 );
 
 /// While Larder waits for a table's lock, every other writer waits behind it. So it waits only
@@ -47,7 +50,7 @@ impl Trigger {
             Self::Column { column, .. } => format!(", {}", quote_literal(column)),
             Self::Table(_) => String::new(),
         };
-        format!("select larder.watch({}{column});", quote_literal(self.table()))
+        format!("select larder.watch_table({}{column});", quote_literal(self.table()))
     }
 }
 
@@ -60,7 +63,8 @@ fn schema(serving_role: Option<&str>) -> String {
 pub fn script(triggers: &BTreeSet<Trigger>, serving_role: Option<&str>) -> String {
     let watches: Vec<String> = triggers.iter().map(Trigger::sql).collect();
     format!(
-        "{}\n-- If a busy table makes this time out, run it again.\nset lock_timeout = '50ms';\n{}\nreset lock_timeout;\n",
+        "{}\n-- If a busy table makes this time out, run it again.\nset lock_timeout = '50ms';\n{}\n\
+         do 'begin while larder.upgrade() loop end loop; end';\nreset lock_timeout;\n",
         schema(serving_role),
         watches.join("\n")
     )
@@ -75,32 +79,40 @@ pub async fn install(
     for trigger in triggers {
         patiently(client, trigger.table(), &trigger.sql()).await?;
     }
+    while patiently(client, "a table with an older trigger", "select larder.upgrade()").await? {}
     Ok(())
 }
 
 /// Drops the triggers before the log, or the writes in between would fail.
 pub async fn uninstall(client: &Client) -> Result<()> {
+    // So that there is one version to remove.
+    if installed_version(client, None).await?.is_some() {
+        install(client, &BTreeSet::new(), None).await?;
+    }
     const DROPS: &str = "select tgrelid::regclass::text, format('drop trigger if exists %I on %s', tgname, tgrelid::regclass) \
          from pg_trigger t join pg_proc p on p.oid = tgfoid join pg_namespace n on n.oid = pronamespace \
-         where nspname = 'larder' and prosrc like '%larder.larder_log%' and tgparentid = 0";
+         where nspname = 'larder' and proname ~ '^note_' and tgparentid = 0";
     for row in client.query_typed(DROPS, &[]).await.map_err(|error| anyhow!(describe(&error)))? {
         patiently(client, row.get(0), row.get(1)).await?;
     }
-    patiently(client, "the larder schema", include_str!("../../sql/larder/uninstall.sql")).await
+    patiently(client, "the larder schema", include_str!("../../sql/larder/uninstall.sql")).await.map(drop)
 }
 
-/// Runs `sql` as one transaction, trying again while `subject` is locked.
-async fn patiently(client: &Client, subject: &str, sql: &str) -> Result<()> {
+/// Runs `sql` as one transaction, trying again while `subject` is locked. Returns whether its last row is true.
+async fn patiently(client: &Client, subject: &str, sql: &str) -> Result<bool> {
     let deadline = Moment::now() + GIVE_UP_AFTER;
     let transaction = format!(
         "set transaction isolation level read committed; {LOCK_TIMEOUT}; set local statement_timeout = '30s'; {sql}"
     );
     loop {
-        let Some(outcome) = (deadline + GIVE_UP_AFTER).limit(client.batch_execute(&transaction)).await else {
+        let Some(outcome) = (deadline + GIVE_UP_AFTER).limit(client.simple_query(&transaction)).await else {
             bail!("cannot change {subject}: Postgres does not answer");
         };
         match outcome {
-            Ok(()) => return Ok(()),
+            Ok(messages) => {
+                let is_true = |message: &SimpleQueryMessage| matches!(message, SimpleQueryMessage::Row(row) if row.get(0) == Some("t"));
+                return Ok(messages.iter().any(is_true));
+            }
             Err(error) if error.code() != Some(&SqlState::LOCK_NOT_AVAILABLE) => {
                 bail!("cannot change {subject}: {}", describe(&error))
             }

@@ -18,8 +18,40 @@ pub enum LogState {
     Live,
     /// There is no `larder` schema, or this role may not use it.
     Missing,
+    /// The `larder` schema has this version, which is not ours.
+    OtherVersion(i32),
     /// A transaction that may have written without leaving log rows is still open.
     Waiting,
+}
+
+impl LogState {
+    /// The version of the `larder` schema that this release installs and reads.
+    const VERSION: i32 = 2;
+
+    pub fn of_version(version: Option<i32>) -> Self {
+        match version {
+            None => Self::Missing,
+            Some(Self::VERSION) => Self::Live,
+            Some(other) => Self::OtherVersion(other),
+        }
+    }
+
+    /// Why the log cannot be used, and what mends that.
+    pub fn trouble(self) -> Option<String> {
+        Some(match self {
+            Self::Live => return None,
+            Self::Missing => "this role finds no change log; run `larder install`".into(),
+            Self::OtherVersion(found) => format!(
+                "the larder schema has version {found}, and this release uses {}; {}",
+                Self::VERSION,
+                if found < Self::VERSION { "run `larder install`" } else { "run a newer release of Larder" }
+            ),
+            Self::Waiting => {
+                "a transaction that is older than the change log is still open; caching resumes when it ends"
+                    .into()
+            }
+        })
+    }
 }
 
 /// The hashes of the watched values that an entry depends on. `None` means every row.

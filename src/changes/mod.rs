@@ -10,6 +10,6 @@ mod upkeep;
 
 pub use feed::Feed;
 pub use marks::{Dependencies, Era, LogState, Tags};
-pub use poll::is_installed;
+pub use poll::installed_version;
 pub use schema::{SchemaWatch, Versions};
 pub use upkeep::keep_up;

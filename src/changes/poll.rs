@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio_postgres::types::{Oid, ToSql, Type};
-use tokio_postgres::{Error, Row, Statement};
+use tokio_postgres::{Client, Error, Row, Statement};
 
 use super::marks::Change;
 use super::{LogState, Versions};
@@ -25,17 +25,20 @@ const SETTINGS: [&str; 4] = [
     "plan_cache_mode = force_generic_plan",
 ];
 
-fn has_log(role: &str) -> String {
+/// From the catalog alone, so that it cannot fail. Version 1 has no `schema_version`.
+fn version(role: &str) -> String {
     format!(
-        "exists (select from pg_proc p join pg_namespace n on n.oid = p.pronamespace \
-         where p.proname = 'poll' and n.nspname = 'larder' and has_schema_privilege({role}, n.oid, 'usage'))"
+        "(select max(case p.proname when 'poll' then 1 else substring(p.prosrc from '[0-9]+')::int end) \
+         from pg_proc p join pg_namespace n on n.oid = p.pronamespace \
+         where p.proname in ('poll', 'schema_version') and n.nspname = 'larder' \
+           and has_schema_privilege({role}, n.oid, 'usage'))"
     )
 }
 
-/// Whether the log is installed, and `role` or else the session's role may use it.
-pub async fn is_installed(session: &Session, role: Option<&str>) -> Result<bool, Failure> {
-    let sql = format!("select {}", has_log("coalesce($1, current_user)"));
-    Ok(session.query_typed_one(&sql, &[(&role, Type::NAME)]).await?.get(0))
+/// The version of the `larder` schema, if there is one that `role` or else the session's role may use.
+pub async fn installed_version(client: &Client, role: Option<&str>) -> Result<Option<i32>, Failure> {
+    let sql = format!("select {}", version("coalesce($1, current_user)"));
+    Ok(client.query_typed_one(&sql, &[(&role, Type::NAME)]).await?.get(0))
 }
 
 /// Where the last poll left off.
@@ -90,13 +93,13 @@ impl Poller {
             session,
             begin,
             with_log: unprepared(Query {
-                sql: format!("{select}, * from larder.poll($1, $2)"),
+                sql: format!("{select}, * from larder.read_changes($1, $2)"),
                 types: vec![Type::TEXT, Type::TEXT],
             }),
             without_log: unprepared(Query {
                 sql: format!(
-                    "{select}, pg_current_snapshot()::text as snapshot, {} as has_log",
-                    has_log("current_user")
+                    "{select}, pg_current_snapshot()::text as snapshot, {} as version",
+                    version("current_user")
                 ),
                 types: vec![],
             }),
@@ -128,22 +131,25 @@ impl Poller {
         loop {
             if self.has_log {
                 match self.read_log(since).await {
-                    Err(Failure::Rejected(error)) if ["42", "3F"].contains(&&error.code().code()[..2]) => {
-                        (self.has_log, self.with_log.statement) = (false, None);
-                        self.log_retry_at = Moment::now() + LOG_RETRY;
-                    }
-                    outcome => return outcome,
+                    Ok(Some(poll)) => return Ok(poll),
+                    Ok(None) => {}
+                    Err(Failure::Rejected(error)) if ["42", "3F"].contains(&&error.code().code()[..2]) => {}
+                    Err(failure) => return Err(failure),
                 }
+                (self.has_log, self.with_log.statement) = (false, None);
+                self.log_retry_at = Moment::now() + LOG_RETRY;
             }
             let row = self.without_log.run(&self.session, &self.begin, &[]).await?.remove(0);
-            self.has_log = row.get("has_log") && Moment::now() >= self.log_retry_at;
-            if !self.has_log {
-                return Ok(Poll::without_changes(&row, LogState::Missing));
+            match LogState::of_version(row.get("version")) {
+                LogState::Live if Moment::now() >= self.log_retry_at => self.has_log = true,
+                LogState::Live => return Ok(Poll::without_changes(&row, LogState::Missing)),
+                unusable => return Ok(Poll::without_changes(&row, unusable)),
             }
         }
     }
 
-    async fn read_log(&mut self, since: &Cursor) -> Result<Poll, Failure> {
+    /// `None` if the schema has another version now.
+    async fn read_log(&mut self, since: &Cursor) -> Result<Option<Poll>, Failure> {
         // A new epoch takes two renewals.
         for _ in 0..3 {
             let row = self
@@ -152,9 +158,10 @@ impl Poller {
                 .await?
                 .remove(0);
             match row.try_get("status")? {
-                "live" => return Ok(Poll::with_changes(&row)?),
-                "waiting" => return Ok(Poll::without_changes(&row, LogState::Waiting)),
-                _ => super::upkeep::call(&self.session, "larder.renew()").await?,
+                "live" => return Ok(Some(Poll::with_changes(&row)?)),
+                "gone" => return Ok(None),
+                "waiting" => return Ok(Some(Poll::without_changes(&row, LogState::Waiting))),
+                _ => super::upkeep::call(&self.session, "larder.renew_lease()").await?,
             };
         }
         Err(Failure::Internal("the change log cannot be renewed".into()))

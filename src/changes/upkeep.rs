@@ -20,7 +20,7 @@ const DEADLINE: Duration = Duration::from_secs(120);
 pub async fn keep_up(connector: Arc<Connector>, feed: Arc<Feed>, metrics: Arc<Metrics>) {
     sleep(FIRST_DELAY).await;
     loop {
-        if feed.era().is_some_and(|era| era.log != LogState::Missing)
+        if feed.era().is_some_and(|era| matches!(era.log, LogState::Live | LogState::Waiting))
             && let Err(error) =
                 timeout(DEADLINE, round(&connector, &metrics)).await.unwrap_or(Err(Failure::Timeout))
         {
@@ -33,10 +33,10 @@ pub async fn keep_up(connector: Arc<Connector>, feed: Arc<Feed>, metrics: Arc<Me
 async fn round(connector: &Connector, metrics: &Metrics) -> Result<(), Failure> {
     let session = connector.session(None).await?;
     // First, because the size matters most when pruning fails.
-    let size = session.query_typed_one("select pg_total_relation_size('larder.larder_log')", &[]).await?;
+    let size = session.query_typed_one("select pg_total_relation_size('larder.larder_changes')", &[]).await?;
     metrics.log_bytes.set(size.get(0));
-    call(&session, "larder.renew()").await?;
-    Ok(call(&session, "larder.prune()").await?)
+    call(&session, "larder.renew_lease()").await?;
+    Ok(call(&session, "larder.prune_changes()").await?)
 }
 
 /// Calls one of the log's functions in a transaction of its own, whatever the session's defaults.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
 use crate::changes::install::{self, Trigger};
-use crate::changes::{LogState, is_installed};
+use crate::changes::{LogState, installed_version};
 use crate::endpoint::{Definition, Verdict, all_watches};
 use crate::inspect::{Finding, Subject, TableUse, inspect};
 use crate::postgres::Connector;
@@ -121,11 +121,7 @@ impl Target {
     async fn report(&self) -> Result<usize> {
         let (checked, diagnostics) = self.inspect().await?;
         let session = self.connection.connector()?.session(None).await.context(UNREACHABLE)?;
-        let log = if is_installed(&session, self.role.as_deref()).await? {
-            LogState::Live
-        } else {
-            LogState::Missing
-        };
+        let log = LogState::of_version(installed_version(&session, self.role.as_deref()).await?);
         let mut uncached = 0;
         for (file, definition, finding) in &checked {
             let verdict = Verdict::new(definition, finding, log);

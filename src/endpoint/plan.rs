@@ -34,15 +34,9 @@ impl Verdict {
             tables.map(|table| name(table, definition)).collect()
         };
         let unlogged = names(false, |table, _| table.name.clone()).join(", ");
-        let unlogged = match log {
-            LogState::Live if unlogged.is_empty() => None,
-            LogState::Live => Some(format!("{unlogged} has no working trigger; run `larder install`")),
-            LogState::Missing => Some("this role finds no change log; run `larder install`".into()),
-            LogState::Waiting => Some(
-                "a transaction that is older than the change log is still open; caching resumes when it ends"
-                    .into(),
-            ),
-        };
+        let unlogged = log.trouble().or_else(|| {
+            (!unlogged.is_empty()).then(|| format!("{unlogged} has no working trigger; run `larder install`"))
+        });
         let unwatchable = (!finding.unwatchable.is_empty()).then(|| finding.unwatchable.join("; "));
         let watches = names(true, describe).join(", ");
         let allows_age = definition.policy.fresh_within.is_some_and(|bound| !bound.is_zero());

@@ -22,11 +22,12 @@ const FAMILY: &str = r"with recursive family (oid) as (
          where o.tgrelid = c.oid and p.pronamespace is distinct from to_regnamespace('larder')
            and p.proname !~ '^RI_FKey_(check|noaction|restrict)') as runs_code
      from pg_class c join pg_namespace n on n.oid = c.relnamespace, lateral (
-       select array_agg(regexp_replace(p.proname::text, '^log_[0-9]+_', 'log_')) as loggers,
+       select array_agg(regexp_replace(p.proname::text, '^note_[0-9]+_', 'log_')) as loggers,
          array_agg(substring(encode(t.tgargs, 'escape') from '^[0-9]{1,18}')::bigint) as seeds
        from pg_trigger t join pg_proc p on p.oid = t.tgfoid join pg_namespace s on s.oid = p.pronamespace
        where t.tgrelid = c.oid and s.nspname = 'larder' and t.tgenabled = 'A'
-         and p.proname ~ '^(changed$|log_[0-9]+_)' and t.tgtype = 29 and t.tgqual is null and t.tgattr = '') t
+         and p.proname ~ '^note_' and p.prosrc like '%larder.larder_changes%'
+         and t.tgtype = 29 and t.tgqual is null and t.tgattr = '') t
      where c.oid = any(array(select oid from family)) order by c.oid <> $1";
 
 const COLUMN: &str = "select attname::text, attgenerated = 'v', \

@@ -4,7 +4,7 @@ use std::thread;
 
 use crate::support::*;
 
-const LOG_ROWS: &str = "select count(*) from larder.larder_log";
+const LOG_ROWS: &str = "select count(*) from larder.larder_changes";
 
 #[test]
 fn writers_neither_fail_nor_queue_behind_install_or_uninstall() {
@@ -77,7 +77,7 @@ fn no_change_to_the_watched_column_or_the_session_fails_a_write() {
         "alter table items alter grp type money using grp::numeric",
         "alter table items rename grp to other",
         "alter table items drop other",
-        "set larder.rows = 'junk'",
+        "set larder.tally = 'junk'",
         "set search_path = ''",
     ] {
         writer.run("update public.items set v = v + 1");
@@ -97,7 +97,7 @@ fn serializable_writers_are_never_aborted_by_the_log() {
     let world = World::items();
     world
         .db
-        .run("create table a (v int); create table b (v int); select larder.watch('a'), larder.watch('b')");
+        .run("create table a (v int); create table b (v int); select larder.watch_table('a'), larder.watch_table('b')");
     world.db.run("alter database postgres set default_transaction_isolation = serializable");
     let app = world.serve(&[]);
     let poll = |_| drop(app.get_with("/groups/1", &[("cache-control", "no-cache")]).ok());
@@ -138,7 +138,7 @@ fn a_bulk_write_logs_few_rows_and_larder_prunes_them() {
     world.db.run("insert into items select n, n from generate_series(10, 20000) n");
     assert_eq!(world.db.number(LOG_ROWS), 65);
     assert_eq!(world.db.number("select larder.prune()"), 0);
-    let age = "update larder.larder_checkpoints set taken_at = taken_at - interval '6 minutes'";
+    let age = "update larder.larder_snapshots set taken_at = taken_at - interval '6 minutes'";
     world.db.run(age);
     world.db.run("select larder.prune()");
     world.db.run(age);
@@ -156,8 +156,8 @@ fn the_triggers_stop_logging_when_larder_has_been_away_and_nothing_is_stale_afte
     app.warm("/groups/2");
     drop(app);
     world.db.run(
-        "select setval('larder.larder_lease', last_value - 30 * 86400) from larder.larder_lease;
-         update larder.larder_state set trusted_until = trusted_until - interval '30 days'",
+        "update larder.larder_epoch
+         set lease = setval('larder.larder_logs_until', lease - 30 * 86400), written_by = pg_current_xact_id()",
     );
     world.db.run("update items set v = 1 where grp = 1");
     let open = world.connect();
@@ -240,7 +240,7 @@ fn the_triggers_use_nothing_from_the_writers_search_path() {
         insert into public.items select n, n from generate_series(10, 99) n; insert into public.other values (1), (2)",
     );
     assert_eq!(
-        world.connect().run("select count(*) || ' ' || count(old_tag) from larder.larder_log"),
+        world.connect().run("select count(*) || ' ' || count(old_tag) from larder.larder_changes"),
         "66 65"
     );
 }

@@ -26,6 +26,7 @@ mod route_errors;
 mod route_sql;
 mod schema_changes;
 mod sentinel;
+mod upgrades;
 mod values;
 mod what_is_read;
 mod writes;

@@ -38,7 +38,7 @@ fn a_backend_crash_that_leaves_the_postmaster_running_starts_a_new_epoch() {
     succeeds(Command::new("kill").args(["-KILL", &backend]));
     let log_is_lost = || {
         Db::try_connect(&world.postgres.url())
-            .and_then(|db| db.try_run("select count(*) from larder.larder_log"))
+            .and_then(|db| db.try_run("select count(*) from larder.larder_changes"))
             .is_ok_and(|rows| rows == "0")
     };
     eventually("Postgres has recovered", log_is_lost);
@@ -121,7 +121,7 @@ fn a_restore_in_place_or_on_another_server_is_never_stale() {
     let app = elsewhere.serve(&[("REDIS_URL", &world.redis.url())]);
     elsewhere.assert_follows(&app, GROUP, "select id, v from items where grp = 2", "update items set v = 2");
     assert_eq!(
-        elsewhere.db.number("select count(*) from larder.larder_log where xid > pg_current_xact_id()"),
+        elsewhere.db.number("select count(*) from larder.larder_changes where xid > pg_current_xact_id()"),
         0
     );
 }
@@ -148,13 +148,13 @@ fn a_clone_that_shares_redis_never_mixes_with_its_original() {
 fn a_log_that_was_truncated_or_pruned_behind_an_instance_costs_only_misses() {
     let world = World::items();
     let app = world.serve(&[]);
-    for (round, loss) in (1..).zip(["truncate larder.larder_log", "select larder.prune('0')"]) {
+    for (round, loss) in (1..).zip(["truncate larder.larder_changes", "select larder.prune('0')"]) {
         app.warm(GROUP);
         app.process.signal(Signal::SIGSTOP);
         pass_the_bound();
         world.db.run(&format!("update items set v = {round}"));
         world.db.run(loss);
-        assert_eq!(world.db.number("select count(*) from larder.larder_log"), 0);
+        assert_eq!(world.db.number("select count(*) from larder.larder_changes"), 0);
         pass_the_bound();
         app.process.signal(Signal::SIGCONT);
         assert_eq!((value(app.get(GROUP)), value(app.warm(GROUP))), (json!(round), json!(round)), "{loss}");

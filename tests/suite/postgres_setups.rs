@@ -158,7 +158,7 @@ fn the_documented_rights_are_enough_and_give_no_access_to_the_log() {
     let world = World::uninstalled(&schema, &[BY_GROUP]);
     succeeds(&mut world.command(&["install", "--role", "app"], &[("DATABASE_URL", &world.url_as("owner"))]));
     // So that the serving role has to start a new epoch.
-    world.db.run("truncate larder.larder_log");
+    world.db.run("truncate larder.larder_changes");
     let app = world.serve(&[("DATABASE_URL", &world.url_as("app"))]);
     world.assert_follows(
         &app,
@@ -167,5 +167,5 @@ fn the_documented_rights_are_enough_and_give_no_access_to_the_log() {
         "set role app; update items set v = 1",
     );
     eventually("it prunes", || app.metric("larder_change_log_bytes") > 0.0);
-    assert!(Db::connect(&world.url_as("app")).try_run("table larder.larder_log").is_err());
+    assert!(Db::connect(&world.url_as("app")).try_run("table larder.larder_changes").is_err());
 }

@@ -100,7 +100,7 @@ fn what_can_no_longer_be_watched_is_served_from_postgres_until_install_mends_it(
     for (round, damage) in (1..).zip([
         "alter table items disable trigger all",
         "alter table items disable trigger all; alter table items enable trigger all",
-        "do $$ begin execute format('drop function larder.log_%s_grp cascade', 'items'::regclass::oid); end $$",
+        "do $$ begin execute format('drop function larder.note_%s_grp cascade', 'items'::regclass::oid); end $$",
         "create table child () inherits (items)",
         "create table fresh (like items); insert into fresh table items; drop table items cascade; alter table fresh rename to items",
         "drop schema larder cascade",
@@ -183,7 +183,7 @@ fn what_a_function_reads_is_followed_beyond_its_reads_line() {
     let schema = "create type mood as enum ('ok'); create table a (m mood); create table b (m mood); insert into a values ('ok'), ('ok');
         create view shown as table a; create function moods() returns text language sql stable as 'select string_agg(m::text, null) from shown'";
     let world = World::new(schema, &["-- GET /moods\n-- @public\n-- @reads a\nselect moods()"]);
-    world.db.run("select larder.watch('b')");
+    world.db.run("select larder.watch_table('b')");
     let app = world.serve(&[]);
     for change in [
         "alter type mood rename value 'ok' to 'fine'",

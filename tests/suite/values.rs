@@ -112,7 +112,7 @@ fn equivalent_urls_reach_one_route_and_one_entry() {
     let world = World::new("", &routes);
     let app = world.serve(&[]);
     app.warm("/caf%C3%A9/a%2Fb");
-    for path in ["/caf%c3%a9/a%2fb", "/%63af%C3%a9/%61%2Fb", "/x/../café/./a%2Fb"] {
+    for path in ["/caf%c3%a9/a%2fb", "/%63af%C3%a9/%61%2Fb", "/x/../caf%C3%A9/./a%2Fb"] {
         let reply = read_all(raw_get(app.port, path));
         assert!(reply.contains("x-cache: HIT") && reply.ends_with(r#"{"name":"a/b"}"#), "{path}: {reply}");
     }

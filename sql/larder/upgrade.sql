@@ -1,0 +1,48 @@
+-- Takes one step away from version 1, and says whether there was one to take. Each step locks one
+-- table. Its triggers are replaced in one transaction, and the old log goes last, so no write fails.
+create or replace function larder.upgrade() returns boolean
+language plpgsql set search_path = pg_catalog, pg_temp
+as $$
+declare
+  old record;
+  target regclass;
+begin
+  perform pg_advisory_xact_lock(hashtext('larder.install'));
+  for old in
+    select t.tgrelid, t.tgname, substring(p.proname from '^log_[0-9]+_(.*)')::name as watched
+    from pg_trigger t join pg_proc p on p.oid = t.tgfoid
+    where p.pronamespace = 'larder'::regnamespace and p.proname ~ '^(changed$|log_[0-9]+_)' and t.tgparentid = 0
+    order by t.tgrelid, watched
+  loop
+    exit when old.tgrelid <> target;
+    target := old.tgrelid;
+    perform larder.watch_table(target, old.watched);
+    execute format('drop trigger %I on %s', old.tgname, target);
+  end loop;
+  if target is not null then
+    return true;
+  elsif to_regclass('larder.larder_log') is null then
+    return false;
+  end if;
+
+  for old in
+    select oid::regprocedure as routine from pg_proc
+    where pronamespace = 'larder'::regnamespace and proname ~ '^(changed$|log_[0-9]+_)' and prorettype = 'trigger'::regtype
+  loop
+    execute format('drop function %s', old.routine);
+  end loop;
+  drop function if exists
+    larder.poll(text, text), larder.renew(), larder.watch(regclass, name), larder.logger_source(name, bigint),
+    larder.changes(pg_snapshot, pg_snapshot), larder.position(pg_snapshot), larder.identity();
+  drop table if exists larder.larder_log, larder.larder_checkpoints, larder.larder_state;
+  drop sequence if exists larder.larder_lease;
+  return true;
+end
+$$;
+
+create or replace function larder.schema_version() returns integer language sql immutable as 'select 2';
+
+-- Usage on the schema is the one right that a serving role needs.
+grant execute on function
+  larder.read_changes(text, text), larder.renew_lease(), larder.prune_changes(interval), larder.prune(interval)
+to public;
