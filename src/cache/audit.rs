@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use tracing::error;
 
@@ -15,10 +17,6 @@ const DEEPEST: usize = 64;
 
 impl Job {
     pub async fn audit(self, served: Arc<Entry>) {
-        // Such an entry is allowed to differ.
-        if self.scope.is_timed {
-            return;
-        }
         let Some(first) = self.reload().await else { return };
         self.cache.metrics.audits.inc();
         if same_content(&served, &first).await {
@@ -32,11 +30,16 @@ impl Job {
             && self.scope.is_unchanged(&served)
         {
             self.keep_in_background(&second);
-            error!(
-                route = self.scope.name,
-                "a cached answer was wrong and has been replaced; check @watch and @reads"
-            );
+            if self.scope.is_order_open && row_count(&served) == row_count(&second) {
+                return;
+            }
             self.cache.metrics.mismatches.inc();
+            if !self.scope.is_distrusted.swap(true, SeqCst) {
+                error!(
+                    route = self.scope.name,
+                    "a cached answer was wrong, so the route is not cached until it is reloaded; check @watch and @reads"
+                );
+            }
         }
     }
 
@@ -44,6 +47,14 @@ impl Job {
         let landing = self.load(Moment::now(), false).await;
         landing.result.ok().filter(|_| landing.may_be_kept)
     }
+}
+
+/// `None` for no body. A single object counts as no rows.
+fn row_count(entry: &Entry) -> Option<usize> {
+    entry
+        .body
+        .as_ref()
+        .map(|body| serde_json::from_slice::<Vec<IgnoredAny>>(body.json()).map_or(0, |rows| rows.len()))
 }
 
 /// Equal but for the order of rows, at any depth.

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::load::{Job, Landing};
-use super::{Cache, Encoding, Entry, Key, Scope, Source};
+use super::{Body, Cache, Encoding, Entry, Key, Scope, Source};
 use crate::clock::Moment;
 use crate::postgres::Failure;
 use crate::redis::{Availability, Link};
@@ -73,7 +73,7 @@ impl Cache {
             return None;
         }
         self.metrics.memory_hits.inc();
-        self.tend(&entry, ask.arrived, || self.job(scope, ask, source()));
+        self.tend(scope, &entry, ask.arrived, || self.job(scope, ask, source()));
         Some(entry)
     }
 
@@ -99,7 +99,7 @@ impl Cache {
             if tier == Tier::Memory { &self.metrics.memory_hits } else { &self.metrics.redis_hits }.inc();
         }
         if !matches!(outcome, Outcome::Stale | Outcome::Bypass(Bypass::FeedLate | Bypass::Unwatched)) {
-            self.tend(entry, ask.arrived, || read.job.clone());
+            self.tend(scope, entry, ask.arrived, || read.job.clone());
         }
         if let Some(body) = entry.body.as_ref().filter(|body| !body.is_ready_for(ask.encoding))
             && body.prepare(ask.encoding).await
@@ -111,17 +111,34 @@ impl Cache {
         (result, outcome)
     }
 
+    /// Loads the key's entry again and stores it, unless memory has it with this content.
+    pub async fn replace(
+        self: &Arc<Self>,
+        scope: &Arc<Scope>,
+        ask: &Ask,
+        source: Rc<dyn Source>,
+        current: Option<&Body>,
+    ) {
+        let digest = |body: Option<&Body>| body.map(|body| body.digest);
+        if self.memory.get(&ask.key).is_none_or(|entry| digest(entry.body.as_ref()) != digest(current)) {
+            let (job, now) = (self.job(scope, ask, source), Moment::now());
+            let ticket = self.loads.ticket(ask.key);
+            while job.share_load(&ticket, |landing| landing.began >= now).await.began < now {}
+        }
+    }
+
     fn job(self: &Arc<Self>, scope: &Arc<Scope>, ask: &Ask, source: Rc<dyn Source>) -> Job {
         Job { cache: self.clone(), scope: scope.clone(), key: ask.key, encoding: ask.encoding, source }
     }
 
     /// Starts a refresh or an audit of an entry that was served, if one is due and Postgres has room.
-    fn tend(&self, entry: &Arc<Entry>, now: Moment, job: impl FnOnce() -> Job) {
+    fn tend(&self, scope: &Scope, entry: &Arc<Entry>, now: Moment, job: impl FnOnce() -> Job) {
         if entry.is_due(now) {
             if self.database.has_room() && !entry.is_being_refreshed.swap(true, Relaxed) {
                 actix::spawn(job().refresh());
             }
-        } else if now.since(entry.loaded_at) > self.audit_interval
+        } else if !scope.is_timed
+            && now.since(entry.loaded_at) > self.audit_interval
             && self.next_audit.take_turn(now, self.audit_interval)
             && self.database.has_room()
         {
@@ -204,7 +221,7 @@ impl Read {
         let moment = if matches!(self.redis, Availability::Down) { self.arrived } else { self.since };
         if !self.job.cache.feed.catch_up(moment).await {
             Err(Bypass::FeedLate)
-        } else if !self.job.scope.schema.holds() {
+        } else if !self.job.scope.is_watched() {
             Err(Bypass::Unwatched)
         } else {
             Ok(())

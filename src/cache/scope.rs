@@ -1,6 +1,7 @@
 //! The rules by which one route's entries are judged.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use super::{Entry, KeySpace};
@@ -19,12 +20,21 @@ pub struct Scope {
     pub is_timed: bool,
     /// How long after it was last known to be good an entry may serve while Postgres is unreachable.
     pub stale_if_error: Duration,
+    /// Whether two right answers can differ in more than the order of their rows.
+    pub is_order_open: bool,
+    /// Set when the audit has found a wrong answer. No entry is used after that.
+    pub is_distrusted: Arc<AtomicBool>,
 }
 
 impl Scope {
+    /// Whether the changes to what it reads are being followed.
+    pub(super) fn is_watched(&self) -> bool {
+        self.schema.holds() && !self.is_distrusted.load(SeqCst)
+    }
+
     /// Whether no change that the feed has seen touches the entry.
     pub(super) fn is_unchanged(&self, entry: &Entry) -> bool {
-        self.schema.holds()
+        self.is_watched()
             && entry.loaded_at > self.dependencies.era.distrusted_at()
             && self.dependencies.unchanged(entry.stamp, &entry.tags)
     }

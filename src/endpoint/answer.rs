@@ -65,7 +65,7 @@ impl Endpoint {
     }
 
     /// `None` if this request's answer is not to be cached.
-    fn ask<'a>(&self, input: &Input<'a>) -> Option<(&'a Arc<Scope>, Ask)> {
+    pub(super) fn ask<'a>(&self, input: &Input<'a>) -> Option<(&'a Arc<Scope>, Ask)> {
         let scope = input.plan.scope.as_ref()?;
         let caller = if self.0.definition.policy.is_public { None } else { Some(input.caller?) };
         let is_relative = |&index: &usize| input.values[index].0.as_deref().is_some_and(names_the_clock);
@@ -82,7 +82,7 @@ impl Endpoint {
         Some((scope, ask))
     }
 
-    async fn run_uncached(
+    pub(super) async fn run_uncached(
         &self,
         arrived: Moment,
         source: &dyn Source,
@@ -95,16 +95,40 @@ impl Endpoint {
             Ok(Body::ready(source.load(connection).await?.json, encoding).await)
         };
         let loaded = cache.database.run(access, arrived, query).await;
-        // When the connection was lost or the time ran out, the commit may still have happened.
-        if access == Access::Write && !matches!(loaded, Err(Failure::Shed | Failure::Rejected(_))) {
-            // Writes that overlap share the poll that the last of them asks for.
-            let leisure = if cache.database.is_writing() { SHARED_POLL_WAIT } else { Duration::ZERO };
-            cache.feed.see_own_write(leisure).await;
+        if access == Access::Write {
+            self.see_write(loaded.as_ref().err()).await;
         }
         loaded
     }
 
-    fn finish(
+    /// Makes a write that has ended show in the next read.
+    pub(super) async fn see_write(&self, failure: Option<&Failure>) {
+        // When the connection was lost or the time ran out, the commit may still have happened.
+        // And a procedure may have committed before it failed.
+        let may_have_committed = match failure {
+            Some(Failure::Shed) => false,
+            Some(Failure::Rejected(_)) => {
+                self.0.plan.load().as_ref().is_some_and(|plan| plan.finding.needs_no_transaction)
+            }
+            _ => true,
+        };
+        if may_have_committed {
+            // Writes that overlap share the poll that the last of them asks for.
+            let leisure = if self.0.cache.database.is_writing() { SHARED_POLL_WAIT } else { Duration::ZERO };
+            self.0.cache.feed.see_own_write(leisure).await;
+        }
+    }
+
+    pub(super) fn problem(&self, input: &Input<'_>, failure: &Failure) -> Problem {
+        let (definition, finding) = (&self.0.definition, &input.plan.finding);
+        let parameters: Vec<_> = (definition.parameters.iter().zip(input.values))
+            .zip(finding.parameters.iter().zip(&finding.uses))
+            .map(|((name, value), (kind, &uses))| Parameter { name, kind, uses, value: value.0.as_deref() })
+            .collect();
+        Problem::from_failure(failure, &parameters, definition.is_read())
+    }
+
+    pub(super) fn finish(
         &self,
         input: &Input<'_>,
         result: Result<Option<&Body>, &Failure>,
@@ -114,14 +138,7 @@ impl Endpoint {
         let (shared, headers) = (&*self.0, input.request.headers());
         let missing = shared.definition.policy.one.filter(|_| input.plan.statement.has_answer());
         let response = match (result, missing) {
-            (Err(failure), _) => {
-                let parameters =
-                    shared.definition.parameters.iter().zip(&input.plan.finding.parameters).zip(input.values);
-                let parameters: Vec<_> = parameters
-                    .map(|((name, kind), value)| Parameter { name, kind, value: value.0.as_deref() })
-                    .collect();
-                Err(Problem::from_failure(failure, &parameters))
-            }
+            (Err(failure), _) => Err(self.problem(input, failure)),
             (Ok(None), Some(StatusCode::NOT_FOUND)) => {
                 Err(Problem::new(StatusCode::NOT_FOUND, "not_found", "There is no such thing."))
             }

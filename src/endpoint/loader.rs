@@ -19,7 +19,7 @@ use super::{Endpoint, Input, Plan, RunStatement};
 use crate::cache::{Loaded, Source};
 use crate::clock::Moment;
 use crate::http::Problem;
-use crate::postgres::{Access, Connection, Failure, Text};
+use crate::postgres::{Connection, Failure, Mode, Text, pipelined};
 
 /// Any error that a loader returns. Those of `tokio_postgres` get their usual status; others are a 500.
 pub type LoadError = Box<dyn std::error::Error + Send + Sync>;
@@ -119,7 +119,7 @@ impl Endpoint {
                 return self.refuse(
                     request,
                     arrived,
-                    Problem::from_failure(&Failure::Internal(misuse.into()), &[]),
+                    Problem::from_failure(&Failure::Internal(misuse.into()), &[], true),
                 );
             }
         };
@@ -152,8 +152,10 @@ impl<T: Serialize, F: AsyncFn(&Client) -> Result<Option<T>, LoadError>> Source f
     fn load<'a>(&'a self, connection: &'a Connection) -> LocalBoxFuture<'a, Result<Loaded, Failure>> {
         let work = async move {
             let RunStatement { plan, values, .. } = &self.stamp;
+            let (begin, stamp) =
+                (connection.begin(Mode::ReadOnly), plan.statement.send(connection, values).await?);
             let mut loaded =
-                plan.statement.run_between(connection, &connection.begin(Access::Read), values, "").await?;
+                plan.statement.read(connection, pipelined(connection, &begin, stamp, "").await).await?;
             let value = AssertUnwindSafe((self.load)(connection)).catch_unwind().await;
             let value = value.unwrap_or_else(|_| Err("the loader panicked".into())).map_err(|error| {
                 error.downcast::<tokio_postgres::Error>().map_or_else(internal, |error| Failure::from(*error))
@@ -169,8 +171,7 @@ impl<T: Serialize, F: AsyncFn(&Client) -> Result<Option<T>, LoadError>> Source f
         };
         Box::pin(async move {
             let loaded = work.await;
-            connection.batch_execute("rollback").await?;
-            loaded
+            connection.roll_back_after(async { loaded }).await
         })
     }
 

@@ -3,14 +3,16 @@
 
 mod answer;
 mod builder;
+mod conditional;
 mod loader;
 mod meter;
 mod plan;
 mod planner;
+mod retries;
 mod statement;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use actix_web::http::{Method, StatusCode};
@@ -22,7 +24,7 @@ pub use self::loader::{Key, LoadError};
 pub use self::meter::Meter;
 pub use self::plan::{Plan, Verdict, all_watches};
 pub use self::planner::Planner;
-pub use self::statement::RunStatement;
+pub use self::statement::{RunStatement, wrapped};
 use crate::cache::Cache;
 use crate::http::CacheRules;
 use crate::inspect::Subject;
@@ -77,11 +79,29 @@ pub struct Shared {
     pub plan: ArcSwapOption<Plan>,
     /// Losing the cache to a change of the schema is worth an alert. Never having had it is not.
     was_cached: AtomicBool,
+    /// Set by the audit, and never cleared: a reload makes a new endpoint.
+    is_distrusted: Arc<AtomicBool>,
     rules: CacheRules,
     cache: Arc<Cache>,
 }
 
 impl Endpoint {
+    /// The same for all clones.
+    fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// How it is cached at present, in words.
+    pub(crate) fn caching(&self) -> String {
+        match &*self.0.plan.load() {
+            _ if self.0.is_distrusted.load(SeqCst) => {
+                "not cached: the audit found a wrong answer; correct the route, and reload it".into()
+            }
+            Some(plan) if !plan.schema.is_broken() => plan.verdict.to_string(),
+            _ => "being read again after a change of the schema".into(),
+        }
+    }
+
     pub(crate) fn new(definition: Definition, cache: Arc<Cache>, metrics: &Arc<Metrics>) -> Self {
         let rules = if definition.is_read() {
             CacheRules::for_reads(definition.policy.is_public, definition.policy.max_age)
@@ -94,6 +114,7 @@ impl Endpoint {
             meter,
             plan: ArcSwapOption::empty(),
             was_cached: AtomicBool::new(false),
+            is_distrusted: Arc::default(),
             rules,
             cache,
         }))

@@ -7,7 +7,7 @@ use std::time::Duration;
 use actix_web::http::StatusCode;
 
 use super::statement::Statement;
-use super::{DEFAULT_BOUND, Definition};
+use super::{DEFAULT_BOUND, Definition, Shared};
 use crate::cache::{KeySpace, Scope};
 use crate::changes::{Dependencies, LogState, SchemaWatch};
 use crate::inspect::{Finding, TableUse};
@@ -101,7 +101,7 @@ pub struct Plan {
 impl Plan {
     /// Entries stamped before `floor` are not used.
     pub(super) fn new(
-        definition: &Definition,
+        Shared { definition, is_distrusted, .. }: &Shared,
         finding: Finding,
         schema: Arc<SchemaWatch>,
         floor: i64,
@@ -124,13 +124,14 @@ impl Plan {
             let producer = definition.subject.sql.as_ref().unwrap_or(&definition.pattern);
             let shape = if policy.one.is_some() { "object" } else { "array" };
             let default_stale = policy.max_age.filter(|_| policy.is_public).unwrap_or(0);
+            let (tags, verdict) = (tags.concat(), verdict.to_string());
+            let mut parts = vec![producer.as_str(), shape, &tags, &verdict];
+            parts.extend(finding.settings.iter().map(String::as_str));
             scope = Some(Arc::new(Scope {
                 name: definition.pattern.clone(),
-                keys: KeySpace::new(
-                    era,
-                    &finding.versions,
-                    &[producer, shape, &tags.concat(), &verdict.to_string()],
-                ),
+                keys: KeySpace::new(era, &finding.versions, &parts),
+                is_distrusted: is_distrusted.clone(),
+                is_order_open: finding.is_order_open,
                 schema: schema.clone(),
                 dependencies: Dependencies::new(era.clone(), members, floor),
                 bound: policy.fresh_within.unwrap_or(DEFAULT_BOUND),

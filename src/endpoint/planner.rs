@@ -5,9 +5,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+use super::retries::Retries;
 use super::{Endpoint, Plan, Shared, Verdict};
 use crate::cache::Cache;
 use crate::changes::SchemaWatch;
@@ -18,8 +18,6 @@ use crate::postgres::Failure;
 
 /// A first poll may have minutes of log to read.
 const POLL_PATIENCE: Duration = Duration::from_secs(10);
-const FIRST_RETRY: Duration = Duration::from_millis(50);
-const LAST_RETRY: Duration = Duration::from_secs(2);
 
 pub struct Planner {
     cache: Arc<Cache>,
@@ -56,40 +54,38 @@ impl Planner {
 
     /// Runs for ever. Until an endpoint has its new plan, it runs its old statement uncached.
     pub async fn follow_schema(self: Arc<Self>) {
-        let mut pause = FIRST_RETRY;
+        let mut retries = Retries::default();
         loop {
             let mut outdated = self.endpoints();
             outdated.retain(|endpoint| {
                 endpoint.0.plan.load().as_ref().is_some_and(|plan| plan.schema.is_broken())
             });
-            if outdated.is_empty() {
-                pause = FIRST_RETRY;
-                let _ = timeout(LAST_RETRY, self.cache.feed.schema_changed()).await;
-                continue;
-            }
-            // Told once, when the trouble has outlasted a short migration.
-            let is_worth_telling = pause == FIRST_RETRY * 8;
-            match self.plan(&outdated).await {
-                Ok(flaws) if is_worth_telling => {
-                    for (endpoint, flaw) in outdated.iter().zip(flaws) {
-                        let (route, error) =
-                            (&endpoint.0.definition.pattern, flaw.map(|flaw| flaw.to_string()));
-                        let advice = if error.is_some() {
-                            "the route does not fit the schema any more; run `larder check`"
-                        } else {
-                            "the route's schema keeps changing, or LARDER_FEED_URL has another role or database"
-                        };
-                        warn!(route, error, "{advice}");
+            retries.keep_only(outdated.iter().map(Endpoint::id));
+            outdated.retain(|endpoint| retries.is_due(endpoint.id(), Moment::now()));
+            if !outdated.is_empty() {
+                let flaws = self.plan(&outdated).await;
+                for (index, endpoint) in outdated.iter().enumerate() {
+                    let trouble = match flaws.as_ref().map(|flaws| &flaws[index]) {
+                        Ok(Some(flaw)) => {
+                            format!("it does not fit the schema any more: {flaw}; run `larder check`")
+                        }
+                        Ok(None) => {
+                            "its schema keeps changing, or LARDER_FEED_URL has another role or database"
+                                .into()
+                        }
+                        Err(error) => format!("Postgres cannot be asked: {error}"),
+                    };
+                    if retries.tried(endpoint.id(), &trouble, Moment::now()) {
+                        warn!(
+                            route = endpoint.0.definition.pattern,
+                            error = trouble,
+                            "cannot read the route again after a change"
+                        );
                     }
                 }
-                Err(error) if is_worth_telling => {
-                    warn!(%error, "cannot read the routes again after a change")
-                }
-                _ => {}
             }
             drop(outdated);
-            sleep(pause).await;
-            pause = (pause * 2).min(LAST_RETRY);
+            retries.next_due(Moment::now()).limit(self.cache.feed.schema_changed()).await;
         }
     }
 
@@ -110,7 +106,7 @@ impl Planner {
             let floor = if is_after_ddl { era.position() } else { 0 };
             let planned = finding.map(|finding| {
                 let schema = Arc::new(SchemaWatch::new(era.clone(), finding.versions.clone()));
-                plans.push((shared, Plan::new(&shared.definition, finding, schema, floor)));
+                plans.push((shared, Plan::new(shared, finding, schema, floor)));
             });
             flaws.push(planned.err());
         }

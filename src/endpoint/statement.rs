@@ -6,15 +6,14 @@ use std::sync::{Arc, LazyLock};
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use prometheus::IntCounter;
-use tokio_postgres::Row;
-use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
+use tokio_postgres::{Error, Row};
 
 use super::{Definition, Plan};
 use crate::cache::{Loaded, Source};
 use crate::inspect::Finding;
 use crate::postgres::lexer::{self, Token, quote_name};
-use crate::postgres::{Access, Connection, Failure, ORIGIN, Query, Text, pipelined};
+use crate::postgres::{Access, Connection, Failure, ORIGIN, Query, Text};
 
 pub const LARGEST_RESPONSE: usize = 16 << 20;
 
@@ -45,7 +44,6 @@ pub struct Statement {
     query: Query,
     form: Form,
     access: Access,
-    self_contained: bool,
     reusable: bool,
 }
 
@@ -63,8 +61,8 @@ impl Statement {
         let (sql, form) = match &definition.subject.sql {
             None => (format!("select null::text{extras}"), Form::Wrapped),
             Some(sql) if finding.columns.is_empty() => (sql.clone(), Form::Silent),
-            Some(sql) => match split_with(sql) {
-                Some((with, main)) => (wrap(with, main, one, access, &extras), Form::Wrapped),
+            Some(sql) => match wrapped(sql, one, definition.is_read(), &extras) {
+                Some(wrapped) => (wrapped, Form::Wrapped),
                 None => (sql.clone(), Form::Utility { one }),
             },
         };
@@ -72,7 +70,6 @@ impl Statement {
             query: Query { sql, types: finding.parameters.clone() },
             form,
             access,
-            self_contained: finding.self_contained,
             reusable: !finding.would_freeze,
         }
     }
@@ -90,38 +87,38 @@ impl Statement {
         !matches!(self.form, Form::Silent)
     }
 
-    pub async fn run(&self, connection: &Connection, values: &[Text]) -> Result<Loaded, Failure> {
-        let (before, after) = match (self.access, connection.is_pooled(), self.self_contained) {
-            (_, false, true) => (String::new(), String::new()),
-            // The rollback also undoes any setting that a function changed.
-            (Access::Read, ..) => (connection.begin(Access::Read), "rollback".to_owned()),
-            (Access::Write, false, false) => (String::new(), connection.reset()),
-            (Access::Write, true, true) => (connection.begin(Access::Write), "commit".to_owned()),
-            (Access::Write, true, false) => {
-                (connection.begin(Access::Write), format!("commit; {}", connection.reset()))
-            }
-        };
-        self.run_between(connection, &before, values, &after).await
-    }
-
-    /// Runs it with `before` and `after` in the same round trip.
-    pub async fn run_between(
+    /// Runs it as a transaction of its own.
+    pub async fn run(
         &self,
         connection: &Connection,
-        before: &str,
         values: &[Text],
-        after: &str,
+        is_contained: bool,
     ) -> Result<Loaded, Failure> {
+        let rows =
+            connection.run_alone(self.access, is_contained, self.send(connection, values).await?).await;
+        self.read(connection, rows).await
+    }
+
+    /// Prepares it. The future that this gives sends it when it is first polled.
+    pub async fn send<'a>(
+        &'a self,
+        connection: &'a Connection,
+        values: &'a [Text],
+    ) -> Result<impl Future<Output = Result<Vec<Row>, Error>> + 'a, Error> {
         let prepared = if self.reusable { connection.prepare(&self.query).await? } else { None };
-        let values: Vec<&(dyn ToSql + Sync)> = values.iter().map(|value| value as _).collect();
-        let rows = match pipelined(
-            connection,
-            before,
-            self.query.rows(connection, prepared.as_ref(), &values),
-            after,
-        )
-        .await
-        {
+        Ok(async move {
+            let values: Vec<&(dyn ToSql + Sync)> = values.iter().map(|value| value as _).collect();
+            self.query.rows(connection, prepared.as_ref(), &values).await
+        })
+    }
+
+    /// Makes sense of what [`Self::send`] gave.
+    pub async fn read(
+        &self,
+        connection: &Connection,
+        rows: Result<Vec<Row>, Error>,
+    ) -> Result<Loaded, Failure> {
+        let rows = match rows {
             Ok(rows) => rows,
             Err(error) => {
                 let is = |reason: &str| {
@@ -129,7 +126,6 @@ impl Statement {
                 };
                 return match () {
                     () if is(NO_ROW) => Ok(Loaded { json: None, tags: None, origin: None }),
-                    () if error.code() == Some(&SqlState::CARDINALITY_VIOLATION) => Err(Failure::SeveralRows),
                     () if is(TOO_LARGE) => Err(Failure::TooLarge),
                     () => Err(error.into()),
                 };
@@ -178,7 +174,9 @@ fn split_with(sql: &str) -> Option<(String, &str)> {
     None
 }
 
-fn wrap(with: String, main: &str, one: bool, access: Access, extras: &str) -> String {
+/// `extras` are further columns, each after a comma. `None` for CALL, SHOW and their kind.
+pub fn wrapped(sql: &str, one: bool, is_read: bool, extras: &str) -> Option<String> {
+    let (with, main) = split_with(sql)?;
     // It uses the row, or Postgres would evaluate it while planning.
     let fail = |reason: &str| {
         format!("pg_catalog.concat('{}', pg_catalog.octet_length(j))::integer::text", marker(reason))
@@ -190,17 +188,13 @@ fn wrap(with: String, main: &str, one: bool, access: Access, extras: &str) -> St
     } else {
         format!("pg_catalog.concat('[', pg_catalog.string_agg({row}, ','), ']')")
     };
-    let none = if one && access == Access::Write {
-        format!("when j is null then {}", fail(NO_ROW))
-    } else {
-        String::new()
-    };
-    format!(
+    let none = if one && !is_read { format!("when j is null then {}", fail(NO_ROW)) } else { String::new() };
+    Some(format!(
         "{with} larder_rows as (\n{main}\n)\n\
          select case when pg_catalog.octet_length(j) > {LARGEST_RESPONSE} then {} {none} else j end{extras}\n\
          from (select (select {json} from larder_rows) offset 0) as larder_json (j)",
         fail(TOO_LARGE)
-    )
+    ))
 }
 
 /// Sends each row back as parameters, because only Postgres knows every type's JSON.
@@ -269,7 +263,9 @@ pub struct RunStatement {
 
 impl Source for RunStatement {
     fn load<'a>(&'a self, connection: &'a Connection) -> LocalBoxFuture<'a, Result<Loaded, Failure>> {
-        Box::pin(self.plan.statement.run(connection, &self.values))
+        // After DDL it may run code that it did not run when it was inspected.
+        let is_contained = self.plan.finding.is_contained && self.plan.schema.holds();
+        Box::pin(self.plan.statement.run(connection, &self.values, is_contained))
     }
 
     fn queries(&self) -> &IntCounter {

@@ -5,18 +5,12 @@ use tokio_postgres::error::DbError;
 use tokio_postgres::types::{Kind, Type};
 
 use super::Problem;
+use super::blame::{Parameter, suspects};
 use crate::postgres::{Failure, base_type};
-
-/// One of the failed statement's parameters.
-pub struct Parameter<'a> {
-    pub name: &'a str,
-    pub kind: &'a Type,
-    pub value: Option<&'a str>,
-}
 
 impl Problem {
     /// `parameters` are the statement's, in order.
-    pub fn from_failure(failure: &Failure, parameters: &[Parameter<'_>]) -> Self {
+    pub fn from_failure(failure: &Failure, parameters: &[Parameter<'_>], is_read: bool) -> Self {
         let internal =
             |code: &'static str, detail: &str| Self::new(StatusCode::INTERNAL_SERVER_ERROR, code, detail);
         let problem = match failure {
@@ -32,20 +26,18 @@ impl Problem {
                 "The database did not answer in time.",
             )),
             Failure::TooLarge => Some(internal("response_too_large", "The answer is larger than 16 MiB.")),
-            Failure::SeveralRows => {
-                Some(internal("several_rows", "The route found several rows where it expects one."))
-            }
-            Failure::Rejected(error) => from_rejection(error, parameters),
+            Failure::SeveralRows => Some(several_rows()),
+            Failure::Rejected(error) => from_rejection(error, parameters, is_read),
             Failure::Internal(_) => None,
         };
         problem
             .unwrap_or_else(|| internal("internal", "The request failed. The log has the cause."))
-            .because(failure)
+            .because(failure.without_values())
     }
 }
 
 /// Uses the error's code and nothing of its text, unless a function raised it for the client.
-fn from_rejection(error: &DbError, parameters: &[Parameter<'_>]) -> Option<Problem> {
+fn from_rejection(error: &DbError, parameters: &[Parameter<'_>], is_read: bool) -> Option<Problem> {
     let code = error.code().code();
     if let Some(status) = code.strip_prefix("PT").and_then(|status| status.parse::<StatusCode>().ok()) {
         return (400..600)
@@ -72,6 +64,9 @@ fn from_rejection(error: &DbError, parameters: &[Parameter<'_>]) -> Option<Probl
         Some(Problem::new(status, code, format!("{subject} {complaint}.")).about(culprit))
     };
     match (code, unparsed) {
+        // No value of the request went into what was refused.
+        (_, None) if code.starts_with("23") && is_read && suspects(error, parameters).is_empty() => None,
+        ("23502", None) if parameters.is_empty() => None,
         ("23505" | "23P01", _) => {
             blame(StatusCode::CONFLICT, "already_exists", "conflicts with an existing row")
         }
@@ -95,35 +90,44 @@ fn from_rejection(error: &DbError, parameters: &[Parameter<'_>]) -> Option<Probl
                 .map_or_else(|| format!("must be {}", expectation(parameter.kind)), str::to_owned);
             blame(StatusCode::BAD_REQUEST, "invalid_parameter", &complaint)
         }
-        _ if code.starts_with("22") || error.routine().is_some_and(|routine| routine.contains("tsquery")) => {
-            from_running_statement(code, parameters)
+        ("21000", _)
+            if !error
+                .routine()
+                .is_some_and(|routine| routine.contains("Conflict") || routine.contains("Merge")) =>
+        {
+            Some(several_rows())
+        }
+        _ if code.starts_with("22")
+            || ["21000", "54000"].contains(&code)
+            || error
+                .routine()
+                .is_some_and(|routine| routine.contains("tsquery") || routine.contains("tsvector")) =>
+        {
+            from_running_statement(code, &suspects(error, parameters))
         }
         _ => None,
     }
 }
 
-/// Once the statement is running, Postgres does not say which value it could not use.
-fn from_running_statement(code: &str, parameters: &[Parameter<'_>]) -> Option<Problem> {
-    let given = || {
-        parameters
-            .iter()
-            .filter(|parameter| parameter.value.is_some() && !parameter.name.starts_with("auth."))
-    };
-    let is_negative = |parameter: &&Parameter<'_>| {
-        code.starts_with("2201") && parameter.value.is_some_and(|value| value.starts_with('-'))
-    };
-    let mut suspects: Vec<&str> = given().filter(is_negative).map(|parameter| parameter.name).collect();
-    if suspects.is_empty() {
-        suspects.extend(given().map(|parameter| parameter.name));
-    }
+fn several_rows() -> Problem {
+    Problem::new(
+        StatusCode::INTERNAL_SERVER_ERROR,
+        "several_rows",
+        "The route found several rows where it expects one.",
+    )
+}
+
+fn from_running_statement(code: &str, suspects: &[&Parameter<'_>]) -> Option<Problem> {
+    let (claims, sent): (Vec<&str>, Vec<&str>) =
+        suspects.iter().map(|suspect| suspect.name).partition(|name| name.starts_with("auth."));
     let complaint = complaint(code).unwrap_or("cannot be used");
-    match suspects[..] {
-        [] => None,
+    match sent[..] {
+        [] => Some(Problem::bad_claim(claims.first()?.strip_prefix("auth.")?)),
         [only] => Some(Problem::parameter("invalid_parameter", only, complaint)),
         _ => Some(Problem::new(
             StatusCode::BAD_REQUEST,
             "invalid_parameter",
-            format!("One of `{}` {complaint}.", suspects.join("`, `")),
+            format!("One of `{}` {complaint}.", sent.join("`, `")),
         )),
     }
 }
@@ -140,7 +144,9 @@ fn unparsed_parameter(error: &DbError) -> Option<usize> {
 
 fn complaint(code: &str) -> Option<&'static str> {
     match code {
+        "21000" => Some("repeats a key, so one row would be changed twice"),
         "22001" => Some("is too long"),
+        "54000" => Some("is too large to be stored or indexed"),
         "22003" | "22008" | "22015" => Some("is out of range"),
         "22021" | "22P05" => Some("has a character that cannot be stored"),
         "2201W" | "2201X" => Some("gives a negative limit or offset"),
@@ -156,6 +162,11 @@ fn expectation(kind: &Type) -> String {
         (_, Kind::Enum(labels)) => format!("one of {}", labels.join(", ")),
         (&Type::INT2 | &Type::INT4 | &Type::INT8, _) => "a whole number".into(),
         (&Type::NUMERIC | &Type::FLOAT4 | &Type::FLOAT8, _) => "a number".into(),
+        (_, Kind::Composite(fields)) => {
+            let fields: Vec<String> =
+                fields.iter().map(|field| format!("{} ({})", field.name(), field.type_().name())).collect();
+            format!("an object with the fields {}", fields.join(", "))
+        }
         (&Type::BOOL, _) => "true or false".into(),
         (&Type::DATE, _) => "a date, such as 2027-01-31".into(),
         (&Type::TIMESTAMP | &Type::TIMESTAMPTZ, _) => {

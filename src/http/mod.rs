@@ -1,12 +1,15 @@
 //! What goes on the wire: validators, encodings, cache headers and errors.
 
+mod blame;
 mod database;
 mod negotiate;
+mod precondition;
 mod problem;
 mod respond;
 mod sending;
 
-pub use database::Parameter;
+pub use blame::Parameter;
 pub use negotiate::{demands_current, preferred_encoding};
+pub use precondition::Precondition;
 pub use problem::Problem;
 pub use respond::{CacheRules, label_outcome, success};

@@ -55,9 +55,12 @@ impl Problem {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded", detail)
     }
 
-    /// What a client did wrong is in the detail already, and Postgres's words would repeat its values.
-    pub(super) fn because(self, cause: impl ToString) -> Self {
-        Self { cause: self.status.is_server_error().then(|| cause.to_string()), ..self }
+    pub fn is_server_error(&self) -> bool {
+        self.status.is_server_error()
+    }
+
+    pub(super) fn because(self, cause: String) -> Self {
+        Self { cause: Some(cause), ..self }
     }
 
     pub(super) fn about(self, parameter: Option<&str>) -> Self {
@@ -73,7 +76,11 @@ impl Problem {
             Some(skipped) if self.status.is_server_error() => {
                 error!(request_id, route, status, code, cause, skipped, "request failed");
             }
-            Some(skipped) => info!(request_id, route, status, code, detail, skipped, "request refused"),
+            Some(skipped) => {
+                // A function's own message is for its caller, and may hold anything.
+                let detail = (code != "raised").then_some(detail);
+                info!(request_id, route, status, code, detail, cause, skipped, "request refused");
+            }
             None => {}
         }
 

@@ -4,11 +4,11 @@ use actix_web::HttpResponse;
 use actix_web::body::BoxBody;
 use actix_web::http::StatusCode;
 use actix_web::http::header::{
-    CACHE_CONTROL, CONTENT_ENCODING, CONTENT_TYPE, ETAG, HeaderMap, HeaderName, HeaderValue, VARY,
+    CACHE_CONTROL, CONTENT_ENCODING, CONTENT_TYPE, ETAG, HeaderMap, HeaderName, HeaderValue, IF_MATCH, VARY,
 };
 
 use super::negotiate::already_has;
-use super::{Problem, sending};
+use super::{Precondition, Problem, sending};
 use crate::cache::{Body, Bypass, Encoding, Outcome, Tier};
 
 /// What one route tells browsers and CDNs.
@@ -67,6 +67,9 @@ pub fn success(
     if rules.is_read {
         let etag = body.etag(encoding);
         headers.insert(ETAG, HeaderValue::from_maybe_shared(etag.clone()).expect("it is ASCII"));
+        if request.contains_key(IF_MATCH) {
+            Precondition::if_match(request).check(Some(body))?;
+        }
         if already_has(request, etag) {
             *response.status_mut() = StatusCode::NOT_MODIFIED;
             return Ok(response);

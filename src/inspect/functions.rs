@@ -1,10 +1,12 @@
 //! Judges whether the functions that a statement calls give the same answer for the same tables.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+
+use std::sync::LazyLock;
 
 use tokio_postgres::types::{Oid, Type};
 
-use super::tree::Tree;
+use super::facts::Facts;
 use super::{Finding, Inspector, Stop, Subject};
 use crate::postgres::FIRST_USER_OID;
 use crate::postgres::lexer::{self, Kind, Token};
@@ -34,18 +36,34 @@ const UNSETTLED_CALLS: &[&str] = &[
 const UNSETTLED_WORDS: &[&str] =
     &["current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"];
 
-/// The functions $1, those behind the operators $2, and the user's functions named $3, each
-/// aggregate with its parts.
-const FUNCTIONS: &str = "with called (oid) as ( \
-       select unnest($1) union select oprcode::oid from pg_operator where oid = any($2) \
-       union select oid from pg_proc where proname = any($3::name[]) and oid >= 16384) \
-     select p.oid, p.proname::text, p.provolatile::text, p.pronargs, \
-       case when p.oid < 16384 or l.lanname in ('c', 'internal') then '' else \
-         concat(pg_get_expr(p.proargdefaults, 0), '; ', coalesce(pg_get_function_sqlbody(p.oid), p.prosrc)) end \
-     from pg_proc p join pg_language l on l.oid = p.prolang \
-     where p.oid = any(array(select oid from called union \
-       select unnest(array[aggtransfn, aggfinalfn])::oid from pg_aggregate \
-       where aggfnoid >= 16384 and aggfnoid in (select oid from called)))";
+/// What lets the order of rows decide a function's result.
+const ORDERED_WORDS: &[&str] =
+    &["array_to_string", "distinct", "fetch", "limit", "offset", "over", "string_agg"];
+
+/// Whether the function `p` is known to leave nothing in the session. What a user's function is
+/// declared as proves nothing, unless an extension wrote it in C.
+pub const IS_CONTAINED: &str = "case when p.oid >= 16384 then p.provolatile = 'i' and p.prolang = 13 \
+       when p.provolatile = 'v' then p.proname in ('clock_timestamp', 'gen_random_uuid', 'random', 'uuidv4', 'uuidv7') \
+       else p.proname !~ '_to_xml' end";
+
+/// The functions $1, those behind the operators $2, the user's functions named $3, and those that
+/// turn the types $4 into JSON, each aggregate with its parts.
+static FUNCTIONS: LazyLock<String> = LazyLock::new(|| {
+    format!(
+        "with called (oid) as ( \
+           select unnest($1) union select oprcode::oid from pg_operator where oid = any($2) \
+           union select oid from pg_proc where proname = any($3::name[]) and oid >= 16384 \
+           union select castfunc from pg_cast where castsource = any($4) and casttarget = 'json'::regtype) \
+         select p.oid, p.proname::text, p.provolatile::text, p.pronargs, \
+           case when p.oid < 16384 or l.lanname in ('c', 'internal') then '' else \
+             concat(pg_get_expr(p.proargdefaults, 0), '; ', coalesce(pg_get_function_sqlbody(p.oid), p.prosrc)) end, \
+           {IS_CONTAINED} \
+         from pg_proc p join pg_language l on l.oid = p.prolang \
+         where p.oid = any(array(select oid from called union \
+           select unnest(array[aggtransfn, aggfinalfn])::oid from pg_aggregate \
+           where aggfnoid >= 16384 and aggfnoid in (select oid from called)))"
+    )
+});
 
 /// The relations that the names $1 stand for, each a name or a schema and a name.
 const RELATIONS: &str = "select distinct c.oid::regclass::text from unnest($1) as written, parse_ident(written) as parts \
@@ -54,31 +72,32 @@ const RELATIONS: &str = "select distinct c.oid::regclass::text from unnest($1) a
        and case cardinality(parts) when 1 then pg_table_is_visible(c.oid) else n.nspname = parts[1]::name end order by 1";
 
 impl Inspector {
-    /// Adds to `tree` what the functions plainly read. Returns whether none of them can write or
-    /// change a setting.
+    /// Adds to `facts` what the functions plainly read. Returns the names of the built-in ones.
     pub(super) async fn judge_functions(
         &mut self,
-        tree: &mut Tree,
+        facts: &mut Facts,
         subject: &Subject,
         finding: &mut Finding,
-    ) -> Result<bool, Stop> {
-        let (mut judged, mut names, mut self_contained) = (BTreeSet::new(), BTreeSet::<String>::new(), true);
-        let mut may_be_folded = false;
+    ) -> Result<HashMap<Oid, String>, Stop> {
+        let (mut judged, mut names, mut builtins) =
+            (BTreeSet::new(), BTreeSet::<String>::new(), HashMap::new());
+        let (mut may_be_folded, mut is_constant) = (false, true);
         // Postgres does not record what a function uses, so each round follows the names in the sources.
         loop {
             let (functions, operators) =
-                (Vec::from_iter(tree.functions.clone()), Vec::from_iter(tree.operators.clone()));
-            let called = Vec::from_iter(names.clone());
+                (Vec::from_iter(facts.functions.clone()), Vec::from_iter(facts.operators.clone()));
+            let (called, types) = (Vec::from_iter(names.clone()), Vec::from_iter(facts.user_types.clone()));
             let values = [
                 (&functions as _, Type::OID_ARRAY),
                 (&operators as _, Type::OID_ARRAY),
                 (&called as _, Type::TEXT_ARRAY),
+                (&types as _, Type::OID_ARRAY),
             ];
-            let rows = self.ask(FUNCTIONS, &values).await?;
+            let rows = self.ask(&FUNCTIONS, &values).await?;
             let new: Vec<_> = rows.iter().filter(|row| judged.insert(row.get::<_, Oid>(0))).collect();
             if new.is_empty() {
-                finding.would_freeze = may_be_folded && !self_contained;
-                return Ok(self_contained);
+                finding.would_freeze = may_be_folded && !is_constant;
+                return Ok(builtins);
             }
             for row in new {
                 let (oid, name, volatility, arguments): (Oid, &str, &str, i16) =
@@ -88,7 +107,11 @@ impl Inspector {
                 let is_pure = volatility == "i" && relations.is_empty() && !source.is_unsettled;
                 may_be_folded |= volatility == "i" && !is_builtin;
                 finding.objects.insert(oid);
-                self_contained &= is_pure || is_builtin && volatility == "s";
+                is_constant &= is_pure || is_builtin && volatility == "s";
+                finding.is_contained &= row.get::<_, bool>(5);
+                finding.is_order_open |= source.takes_an_order;
+                facts.parses_text |= source.names_a_date_type || is_builtin && parses_a_date(name);
+                builtins.extend(is_builtin.then(|| (oid, name.to_owned())));
 
                 finding.unwatchable.extend(match volatility {
                     "v" if is_builtin => Some(format!("{name}() is volatile")),
@@ -107,11 +130,13 @@ impl Inspector {
                 names.extend(source.calls);
                 // A `@reads` line goes out of date when its function is replaced, so it is topped up.
                 for relation in relations.iter().filter(|_| subject.reads.is_some()) {
-                    if let Ok((_, Some(mut more))) =
-                        self.parse(&format!("select * from {relation}"), None).await
-                    {
-                        more.relations.retain(|relation| !tree.relations.contains(relation));
-                        *tree = std::mem::take(tree).merge(more);
+                    if let Ok((_, tree)) = self.parse(&format!("select * from {relation}"), &[]).await {
+                        let known = facts.relations.len();
+                        facts.add(tree.as_deref());
+                        let added = facts.relations.split_off(known);
+                        let new: Vec<Oid> =
+                            added.into_iter().filter(|it| !facts.relations.contains(it)).collect();
+                        facts.relations.extend(new);
                     }
                 }
             }
@@ -134,6 +159,10 @@ fn is_settled(name: &str, arguments: i16) -> bool {
             .any(|settled| settled == name || settled.ends_with('_') && name.starts_with(settled))
 }
 
+fn parses_a_date(builtin: &str) -> bool {
+    builtin.contains("_record") || builtin.ends_with("_in")
+}
+
 /// What a function's source shows without being parsed.
 #[derive(Debug, Default, PartialEq)]
 struct Source {
@@ -141,21 +170,20 @@ struct Source {
     /// What follows FROM or JOIN, as it is written.
     relations: Vec<String>,
     is_unsettled: bool,
+    takes_an_order: bool,
+    names_a_date_type: bool,
 }
 
 impl Source {
     fn read(text: &str) -> Self {
         let tokens: Vec<Token<'_>> = lexer::code(text).collect();
-        let is_name = |token: &Token<'_>| {
-            token.kind == Kind::QuotedName && token.text.len() > 2
-                || token.kind == Kind::Word && !token.text.starts_with(|first: char| first.is_ascii_digit())
-        };
+        let is_name = |token: &Token<'_>| token.name().is_some_and(|name| !name.is_empty());
         let mut source = Self::default();
         for (index, token) in tokens.iter().enumerate() {
             source.is_unsettled |= token.is(UNSETTLED_WORDS)
-                || token.kind == Kind::String
-                    && !token.text.contains(' ')
-                    && lexer::names_the_clock(token.text);
+                || token.kind == Kind::String && lexer::names_the_clock(token.contents());
+            source.takes_an_order |= token.is(ORDERED_WORDS);
+            source.names_a_date_type |= token.is(&["date", "time", "timestamp", "timestamptz", "timetz"]);
             match &tokens[index + 1..] {
                 [schema, dot, name, ..]
                     if token.is(&["from", "join"]) && dot.is(&["."]) && is_name(schema) && is_name(name) =>
@@ -167,8 +195,7 @@ impl Source {
                 }
                 [open, ..] if open.is(&["("]) && is_name(token) => {
                     source.is_unsettled |= token.is(UNSETTLED_CALLS);
-                    let quoted = token.text.strip_prefix('"').and_then(|name| name.strip_suffix('"'));
-                    source.calls.push(quoted.map_or_else(|| token.text.to_ascii_lowercase(), str::to_owned));
+                    source.calls.extend(token.name());
                 }
                 _ => {}
             }

@@ -1,11 +1,16 @@
 //! Asks Postgres what a statement takes, returns and reads. When in doubt, it is not cached.
 
+mod facts;
 mod functions;
+mod order;
+mod runs;
 mod tables;
 mod tree;
+mod uses;
 
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
@@ -13,12 +18,15 @@ use tokio_postgres::error::{DbError, SqlState};
 use tokio_postgres::types::{Oid, ToSql, Type};
 use tokio_postgres::{Row, Statement};
 
+use self::facts::Facts;
 pub use self::tables::TableUse;
-use self::tree::Tree;
+use self::tree::Node;
 use crate::changes::Versions;
 use crate::clock::Moment;
 use crate::postgres::lexer::{self, quote_name};
-use crate::postgres::{Connector, Failure, Session, Text, holds_a_date, pipelined};
+use crate::postgres::{
+    Connector, Failure, Session, Text, Uses, base_type, holds_a_date, pipelined, release_all,
+};
 
 /// For each subject. Parsing waits for a table's lock for a second at most.
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -38,6 +46,10 @@ const UNDO: &str = "rollback to step";
 pub struct Subject {
     /// Absent for a hand-written loader, which has only `reads` and `watches`.
     pub sql: Option<String>,
+    /// The statement as it is sent if it returns columns.
+    pub wrapped: Option<String>,
+    /// How many parameters its text has.
+    pub parameter_count: usize,
     /// The parameter that is jsonb whatever Postgres would infer.
     pub json_parameter: Option<usize>,
     /// The parameters that have a default, which must be of their type.
@@ -58,11 +70,17 @@ pub struct Watch {
 #[derive(Default)]
 pub struct Finding {
     pub parameters: Vec<Type>,
+    /// One for each parameter.
+    pub uses: Vec<Uses>,
     pub columns: Vec<(String, Type)>,
     /// Whether it inserts, updates, deletes or locks rows, other than through a function.
     pub writes: bool,
-    /// Whether it calls nothing that could write or change a setting.
-    pub self_contained: bool,
+    /// Whether it runs no code that could leave anything in the session.
+    pub is_contained: bool,
+    /// Whether it commits by itself, or is of a kind that Postgres refuses after BEGIN.
+    pub needs_no_transaction: bool,
+    /// Whether two right answers can differ in more than the order of their rows.
+    pub is_order_open: bool,
     /// Whether a prepared statement would freeze a value: a literal such as `'now'`, or the result of
     /// a function that is called IMMUTABLE and is not.
     pub would_freeze: bool,
@@ -74,6 +92,8 @@ pub struct Finding {
     /// Which watches were ignored, and why.
     pub notes: Vec<String>,
     pub versions: Versions,
+    /// What a connection starts with, beyond the settings of the server, the database and the role.
+    pub settings: Arc<[String]>,
     objects: BTreeSet<Oid>,
 }
 
@@ -81,6 +101,10 @@ pub struct Finding {
 #[derive(Debug)]
 pub enum Flaw {
     Sql(Box<DbError>),
+    /// Every request would fail. The reason, and any advice.
+    CannotRun(String, Option<String>),
+    /// This parameter is the whole body, and it stands where a single value of this type is needed.
+    NotJson(usize, Type),
     /// The index of the parameter, and the reason.
     Default(usize, String),
     /// The index in `reads`, and the reason.
@@ -93,9 +117,15 @@ impl std::fmt::Display for Flaw {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Sql(error) => formatter.write_str(error.message()),
-            Self::Default(_, reason) | Self::Reads(_, reason) | Self::Watch(_, reason) => {
-                formatter.write_str(reason)
-            }
+            Self::NotJson(_, kind) => write!(
+                formatter,
+                "`:body` is the whole JSON body, and it stands for a value of type {}",
+                kind.name()
+            ),
+            Self::CannotRun(reason, _)
+            | Self::Default(_, reason)
+            | Self::Reads(_, reason)
+            | Self::Watch(_, reason) => formatter.write_str(reason),
         }
     }
 }
@@ -142,7 +172,14 @@ pub async fn inspect(
 ) -> Result<Vec<Result<Finding, Flaw>>, Failure> {
     let (sender, notices) = mpsc::channel(64);
     let session = connector.session(Some(sender)).await?;
-    let mut inspector = Inspector { session, notices, understands_trees: true, answers: HashMap::new() };
+    let mut inspector = Inspector {
+        session,
+        notices,
+        understands_trees: true,
+        wraps_writes: connector.is_preset(),
+        answers: HashMap::new(),
+        setting_names: BTreeSet::from_iter(connector.preset_names()),
+    };
     let deadline = || Moment::now() + DEADLINE;
     deadline().limit(inspector.begin(role)).await.ok_or(Failure::Timeout)??;
 
@@ -154,7 +191,7 @@ pub async fn inspect(
             Err(Stop::Failure(failure)) => return Err(failure),
         });
     }
-    deadline().limit(inspector.finish(&mut findings)).await.ok_or(Failure::Timeout)??;
+    deadline().limit(inspector.finish(connector, &mut findings)).await.ok_or(Failure::Timeout)??;
     Ok(findings)
 }
 
@@ -162,6 +199,10 @@ struct Inspector {
     session: Session,
     notices: mpsc::Receiver<DbError>,
     understands_trees: bool,
+    /// Whether every write runs between BEGIN and COMMIT.
+    wraps_writes: bool,
+    /// What may be the names of settings that the subjects read.
+    setting_names: BTreeSet<String>,
     /// Routes ask about the same few tables and functions again and again.
     answers: HashMap<String, Rc<Vec<Row>>>,
 }
@@ -171,39 +212,58 @@ impl Inspector {
         let set_role = role.map(|role| format!("set local role {}; savepoint step", quote_name(role)));
         self.session.batch_execute(&format!("{BEGIN}; {}", set_role.unwrap_or_default())).await?;
         // The tree is a debugging format, so it is first tried on a statement whose answer is known.
-        let known = self.parse(Tree::SAMPLE, None).await;
-        self.understands_trees = matches!(known, Ok((_, Some(tree))) if tree.is_of_sample());
+        let known = self.parse(Facts::SAMPLE, &[]).await;
+        self.understands_trees = known.is_ok_and(|(_, tree)| Facts::of(tree.as_deref()).is_of_sample());
         Ok(())
     }
 
-    async fn finish(&self, findings: &mut [Result<Finding, Flaw>]) -> Result<(), Failure> {
+    async fn finish(
+        &self,
+        connector: &Connector,
+        findings: &mut [Result<Finding, Flaw>],
+    ) -> Result<(), Failure> {
         let objects: BTreeSet<Oid> =
             findings.iter().flatten().flat_map(|finding| finding.objects.clone()).collect();
         let objects = Vec::from_iter(objects);
         let versions = Versions::from_rows(&Versions::query().rows(&self.session, None, &[&objects]).await?);
+        // Behind a pooler, the driver's own named statements would stay for the next client. So would
+        // what an IMMUTABLE function left while a statement was planned.
+        self.session.batch_execute(&format!("deallocate all; {}; rollback", release_all())).await?;
+        let settings = self.read_settings(connector).await?;
         for finding in findings.iter_mut().flatten() {
             finding.versions = versions.subset(finding.objects.iter().copied());
+            finding.settings = settings.clone();
         }
-        // Behind a pooler, the driver's own named statements would stay for the next client.
-        Ok(self.session.batch_execute("deallocate all; rollback").await?)
+        Ok(())
+    }
+
+    /// Outside any transaction of ours, whose own settings would be among them.
+    async fn read_settings(&self, connector: &Connector) -> Result<Arc<[String]>, Failure> {
+        let (is_preset, names) = (connector.is_preset(), Vec::from_iter(&self.setting_names));
+        let values = [(&is_preset as _, Type::BOOL), (&names as _, Type::TEXT_ARRAY)];
+        let rows = self.session.query_typed(include_str!("../../sql/larder/settings.sql"), &values).await?;
+        let names = rows.iter().map(|row| row.get::<_, String>(0));
+        connector.add_preset_names(
+            names.filter(|name| !["session_authorization", "role"].contains(&name.as_str())),
+        );
+        let found = rows.iter().flat_map(|row| [row.get(0), row.get(1)]);
+        Ok(connector.startup().iter().cloned().chain(found).collect())
     }
 
     async fn inspect(&mut self, subject: &Subject) -> Result<Finding, Stop> {
-        let mut finding = Finding::default();
-        let (mut trees, mut has_clock_literal) = (Vec::new(), false);
+        let mut finding = Finding { is_contained: true, ..Finding::default() };
+        let (mut facts, mut queries, mut has_clock_literal) = (Facts::default(), Vec::new(), false);
         if let Some(sql) = &subject.sql {
-            let (statement, tree) = self.parse(sql, subject.json_parameter).await?;
-            finding.parameters = statement.params().to_vec();
-            finding.columns = statement
-                .columns()
-                .iter()
-                .map(|column| (column.name().to_owned(), column.type_().clone()))
-                .collect();
-            finding.writes = tree.as_ref().is_some_and(|tree| tree.writes);
-            has_clock_literal = tree.as_ref().is_none_or(|tree| tree.has_date_literal || tree.parses_text)
-                && lexer::code(sql)
-                    .any(|token| token.kind == lexer::Kind::String && lexer::names_the_clock(token.text));
-            trees.push(tree);
+            let tree = self.describe(sql, subject, &mut finding).await?;
+            facts.add(tree.as_deref());
+            queries = tree.unwrap_or_default();
+            finding.writes = facts.writes;
+            // Postgres has made a date of such a literal by now, so only the text shows it.
+            has_clock_literal = (facts.has_date_literal || !facts.is_understood())
+                && lexer::code(sql).any(|token| {
+                    token.kind == lexer::Kind::String && lexer::names_the_clock(token.contents())
+                });
+            self.check_that_it_runs(sql, subject, &facts, &mut finding).await?;
         }
         for (index, default) in &subject.defaults {
             let value = (&Text(Some(default.clone())) as _, finding.parameters[*index].clone());
@@ -211,50 +271,116 @@ impl Inspector {
             parsed.map_err(|stop| stop.blame(|reason| Flaw::Default(*index, reason)))?;
         }
         for (index, name) in subject.reads.iter().flatten().enumerate() {
-            let parsed = self.parse(&format!("select * from {name}"), None).await;
-            trees.push(parsed.map_err(|stop| stop.blame(|reason| Flaw::Reads(index, reason)))?.1);
+            let parsed = self.parse(&format!("select * from {name}"), &[]).await;
+            facts.add(parsed.map_err(|stop| stop.blame(|reason| Flaw::Reads(index, reason)))?.1.as_deref());
         }
 
-        let understood = trees.iter().all(|tree| tree.as_ref().is_some_and(|tree| !tree.is_utility));
-        if !understood {
-            finding.unwatchable.push("Postgres does not say what this kind of statement reads".into());
-        }
-        let mut tree = trees.into_iter().flatten().fold(Tree::default(), Tree::merge);
-        finding.self_contained = self.judge_functions(&mut tree, subject, &mut finding).await? && understood;
+        self.add_types(&mut facts, &mut finding).await?;
+        let builtins = self.judge_functions(&mut facts, subject, &mut finding).await?;
+        self.add_types(&mut facts, &mut finding).await?;
         finding.would_freeze |= has_clock_literal;
-        if tree.reads_the_clock || has_clock_literal {
-            finding.unwatchable.push("it reads the clock".into());
+        let parses_the_clock =
+            facts.parses_text && facts.texts.iter().any(|text| lexer::names_the_clock(text));
+        for (is_so, reason) in [
+            (
+                !facts.is_understood(),
+                "Postgres does not say, in a form that this release knows, what it reads",
+            ),
+            (facts.reads_the_clock || has_clock_literal || parses_the_clock, "it reads the clock"),
+            (facts.samples, "it uses TABLESAMPLE"),
+            (subject.sql.is_none() && facts.relations.is_empty(), "its loader names no table"),
+        ] {
+            finding.unwatchable.extend(is_so.then(|| reason.to_owned()));
         }
-        if tree.samples {
-            finding.unwatchable.push("it uses TABLESAMPLE".into());
-        }
-        if subject.sql.is_none() && tree.relations.is_empty() {
-            finding.unwatchable.push("its loader names no table".into());
-        }
-        self.judge_tables(&tree, subject, understood, &mut finding).await?;
-        self.add_types(&tree, &mut finding).await?;
-        finding.date_parameters = (0..finding.parameters.len())
-            .filter(|&index| tree.parses_text || holds_a_date(&finding.parameters[index]))
+        self.judge_tables(&facts, subject, &mut finding).await?;
+
+        let (objects, count) = (
+            Vec::from_iter(finding.objects.iter().copied().filter(|&object| object != 0)),
+            finding.parameters.len(),
+        );
+        finding.is_contained = finding.is_contained
+            && facts.is_understood()
+            && !facts.fills_an_identity
+            && self.has_contained_expressions(&objects).await?;
+        finding.is_order_open = finding.is_order_open
+            || order::folds_in_any_order(&queries, &builtins)
+            || order::cuts_among_ties(&queries, &self.unique_keys(&facts.relations).await?);
+        finding.uses = match facts.is_understood() && subject.sql.is_some() {
+            true => uses::parameter_uses(&queries, &builtins, count),
+            false => vec![Uses::PASSED; count],
+        };
+        finding.date_parameters = (0..count)
+            .filter(|&index| facts.parses_text || holds_a_date(&finding.parameters[index]))
             .collect();
+        self.setting_names
+            .extend(facts.texts.into_iter().filter(|text| text.contains('.') && !text.contains(' ')));
         Ok(finding)
     }
 
-    /// Has Postgres parse `sql`, and catches the tree that it prints after applying views and policies.
-    async fn parse(
+    /// Finds the statement's parameters and columns, and returns its tree.
+    async fn describe(
         &mut self,
         sql: &str,
-        json_parameter: Option<usize>,
-    ) -> Result<(Statement, Option<Tree>), Stop> {
+        subject: &Subject,
+        finding: &mut Finding,
+    ) -> Result<Option<Vec<Node>>, Stop> {
+        let columns = |statement: &Statement| -> Vec<(String, Type)> {
+            statement
+                .columns()
+                .iter()
+                .map(|column| (column.name().to_owned(), column.type_().clone()))
+                .collect()
+        };
+        let given =
+            subject.json_parameter.map(|index| [vec![Type::UNKNOWN; index], vec![Type::JSONB]].concat());
+        let parsed = self.parse(sql, &given.unwrap_or_default()).await;
+        // Postgres turns jsonb into text without a word. Left to itself, it says what the place needs.
+        if let Some(index) = subject.json_parameter
+            && let Ok((inferred, _)) = self.parse(sql, &[]).await
+            && let Some(kind) = inferred.params().get(index).map(base_type)
+            && ![Type::JSON, Type::JSONB].contains(kind)
+            && parsed.as_ref().ok().is_none_or(|(statement, _)| columns(statement) == columns(&inferred))
+        {
+            return Err(Stop::Flaw(Flaw::NotJson(index, kind.clone())));
+        }
+        let (statement, tree) = parsed?;
+        (finding.parameters, finding.columns) = (statement.params().to_vec(), columns(&statement));
+        let is_deaf = Facts::of(tree.as_deref()).is_utility
+            && !lexer::code(sql).take(1).all(|first| {
+                first.is(&["call", "explain", "select", "with"])
+                    || first.is(&["create"]) && lexer::code(sql).any(|it| it.is(&["select"]))
+            });
+        if finding.parameters.len() != subject.parameter_count || is_deaf && subject.parameter_count > 0 {
+            let help = "pass the value to a function that builds the statement".to_owned();
+            return Err(Stop::Flaw(Flaw::CannotRun(
+                "this kind of statement takes no parameters".into(),
+                Some(help),
+            )));
+        }
+        Ok(tree)
+    }
+
+    /// Has Postgres parse `sql`, and catches the tree that it prints after applying views and policies.
+    async fn parse(&mut self, sql: &str, types: &[Type]) -> Result<(Statement, Option<Vec<Node>>), Stop> {
         while self.notices.try_recv().is_ok() {}
-        let types =
-            json_parameter.map_or(vec![], |index| [vec![Type::UNKNOWN; index], vec![Type::JSONB]].concat());
-        let (shown, statement) = tokio::join!(biased; self.session.batch_execute(SHOW_TREES), self.session.prepare_typed(sql, &types));
-        self.session.batch_execute(UNDO).await?;
-        let statement = shown.and(statement)?;
-        let printed = std::iter::from_fn(|| self.notices.try_recv().ok())
-            .find(|notice| notice.detail().is_some_and(|detail| detail.starts_with('(')));
-        let tree = printed.and_then(|notice| Tree::read(notice.detail()?)).filter(|_| self.understands_trees);
+        // A pooler that has seen this text before would answer by itself, and no tree would come.
+        let sql = format!("{sql}\n/* {:016x} */", fastrand::u64(..));
+        // The driver's look-ups of types come after the undoing, and so print no tree.
+        let statement =
+            pipelined(&self.session, SHOW_TREES, self.session.prepare_typed(&sql, types), UNDO).await?;
+        let printed: Vec<DbError> = std::iter::from_fn(|| self.notices.try_recv().ok())
+            .filter(|notice| notice.detail().is_some_and(|detail| detail.starts_with(['(', '<'])))
+            .collect();
+        // The second is that of the undoing.
+        let tree = match &printed[..] {
+            [ours, _] if self.understands_trees => ours.detail().and_then(tree::read),
+            _ => None,
+        };
         Ok((statement, tree))
+    }
+
+    async fn try_statement(&self, sql: &str) -> Result<(), Stop> {
+        Ok(pipelined(&self.session, "", self.session.batch_execute(sql), UNDO).await?)
     }
 
     /// Runs a catalog query, or repeats its answer.
@@ -269,7 +395,7 @@ impl Inspector {
     }
 
     /// Renaming an enum's label or a composite's field changes the JSON.
-    async fn add_types(&mut self, tree: &Tree, finding: &mut Finding) -> Result<(), Stop> {
+    async fn add_types(&mut self, facts: &mut Facts, finding: &mut Finding) -> Result<(), Stop> {
         const PARTS: &str = "with recursive used (oid) as (select unnest($1) union \
                select part from used join pg_type t using (oid), lateral ( \
                  select t.typelem union all select t.typbasetype \
@@ -277,9 +403,10 @@ impl Inspector {
                  union all select rngsubtype from pg_range where rngtypid = t.oid) parts (part) \
                where part >= 16384) \
              select oid, typrelid from used join pg_type using (oid)";
-        if !tree.user_types.is_empty() {
-            let types = Vec::from_iter(tree.user_types.iter().copied());
+        if !facts.user_types.is_empty() {
+            let types = Vec::from_iter(facts.user_types.iter().copied());
             for row in self.ask(PARTS, &[(&types, Type::OID_ARRAY)]).await?.iter() {
+                facts.user_types.insert(row.get(0));
                 finding.objects.extend([row.get::<_, Oid>(0), row.get(1)]);
             }
         }

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use tokio_postgres::Row;
 use tokio_postgres::types::{Kind, Oid, Type};
 
-use super::tree::Tree;
+use super::facts::Facts;
+use super::functions::IS_CONTAINED;
+use super::order::UniqueKey;
 use super::{Finding, Flaw, Inspector, Stop, Subject, Watch};
 use crate::changes::install::Trigger;
 use crate::postgres::{FIRST_USER_OID, base_type};
@@ -80,19 +82,18 @@ struct Resolved {
 impl Inspector {
     pub(super) async fn judge_tables(
         &mut self,
-        tree: &Tree,
+        facts: &Facts,
         subject: &Subject,
-        understood: bool,
         finding: &mut Finding,
     ) -> Result<(), Stop> {
         let mut times_read = BTreeMap::<Oid, usize>::new();
-        tree.relations.iter().for_each(|&relation| *times_read.entry(relation).or_default() += 1);
+        facts.relations.iter().for_each(|&relation| *times_read.entry(relation).or_default() += 1);
 
         let mut watches = Vec::new();
         for (index, watch) in subject.watches.iter().enumerate() {
             let resolved = self.resolve(watch, subject.sql.is_none(), finding).await;
             let resolved = resolved.map_err(|stop| stop.blame(|reason| Flaw::Watch(index, reason)))?;
-            if understood && !times_read.contains_key(&resolved.table) {
+            if facts.is_understood() && !times_read.contains_key(&resolved.table) {
                 let reason =
                     format!("the statement does not read {}; if a function does, add `@reads`", watch.table);
                 return Err(Stop::Flaw(Flaw::Watch(index, reason)));
@@ -105,7 +106,7 @@ impl Inspector {
             let Some(root) = family.first() else { continue };
             finding.objects.extend(family.iter().map(|member| member.get::<_, Oid>("oid")));
             // Another trigger, or a cascade to a table that has one, can do anything.
-            finding.self_contained &= !(tree.writes && family.iter().any(|member| member.get("runs_code")));
+            finding.is_contained &= !(facts.writes && family.iter().any(|member| member.get("runs_code")));
             let name: String = root.get("name");
             let mut watched: Vec<&Resolved> =
                 watches.iter().filter(|watch| watch.table == relation).collect();
@@ -130,6 +131,30 @@ impl Inspector {
         Ok(())
     }
 
+    /// Whether the constraints, indexes and generated columns of these tables and domains call only
+    /// functions that leave nothing in the session. Even a read can run them, while it is planned.
+    pub(super) async fn has_contained_expressions(&mut self, objects: &[Oid]) -> Result<bool, Stop> {
+        let sql = format!(
+            "with trees (tree) as ( \
+               select conbin::text from pg_constraint where conrelid = any($1) or contypid = any($1) \
+               union all select unnest(array[indexprs::text, indpred::text]) from pg_index where indrelid = any($1) \
+               union all select partexprs::text from pg_partitioned_table where partrelid = any($1) \
+               union all select adbin::text from pg_attrdef join pg_attribute on (attrelid, attnum) = (adrelid, adnum) \
+                 where adrelid = any($1) and attgenerated <> '') \
+             select from trees where tree like '%{{COERCETODOMAIN %' or exists ( \
+               select from regexp_matches(tree, 'funcid ([0-9]+)', 'g') as called join pg_proc p on p.oid = called[1]::oid \
+               where not {IS_CONTAINED})"
+        );
+        Ok(self.ask(&sql, &[(&objects, Type::OID_ARRAY)]).await?.is_empty())
+    }
+
+    pub(super) async fn unique_keys(&mut self, tables: &[Oid]) -> Result<Vec<UniqueKey>, Stop> {
+        const KEYS: &str = "select indrelid, (indkey::int2[])[0:indnkeyatts - 1] from pg_index \
+             where indrelid = any($1) and indisunique and indisvalid and indpred is null";
+        let rows = self.ask(KEYS, &[(&tables, Type::OID_ARRAY)]).await?;
+        Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
+    }
+
     /// `defines_parameter` is for a loader, whose parameters take their columns' types.
     async fn resolve(
         &mut self,
@@ -138,7 +163,7 @@ impl Inspector {
         finding: &mut Finding,
     ) -> Result<Resolved, Stop> {
         let Watch { table, column, parameter } = watch;
-        let (statement, _) = self.parse(&format!("select {column} from {table}"), None).await?;
+        let (statement, _) = self.parse(&format!("select {column} from {table}"), &[]).await?;
         let found = &statement.columns()[0];
         let (relation, number) =
             (found.table_oid().unwrap_or_default(), found.column_id().unwrap_or_default());
@@ -193,7 +218,8 @@ fn why_unwatchable(member: &Row) -> Option<String> {
         "S" => "a sequence",
         "v" => return None,
         _ if member.get::<_, Oid>("oid") < FIRST_USER_OID => "a system catalog",
-        _ => return None,
+        "r" | "p" => return None,
+        _ => "a kind of relation that this release does not know",
     };
     Some(format!("{} is {what}", member.get::<_, &str>("name")))
 }

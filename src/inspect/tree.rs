@@ -1,115 +1,167 @@
-//! Reads the query tree that `debug_print_rewritten` prints.
+//! Reads the query trees that `debug_print_rewritten` prints. It is a debugging format, so whatever
+//! is not known here makes a tree not understood.
 
-use std::collections::BTreeSet;
+use std::iter::Peekable;
+use std::str::FromStr;
 
-use tokio_postgres::types::{Kind, Oid, Type};
+/// Deeper trees are not read, so that walking one cannot exhaust a thread's stack.
+const DEEPEST: usize = 400;
 
-use crate::postgres::{FIRST_USER_OID, holds_a_date};
+/// The nodes of a rewritten query in Postgres 14 to 18, by their names in 18.
+const KINDS: &str = "AGGREF ALIAS ARRAYCOERCEEXPR ARRAYEXPR BOOLEANTEST BOOLEXPR CASEEXPR CASETESTEXPR CASEWHEN \
+    COALESCEEXPR COERCETODOMAIN COERCETODOMAINVALUE COERCEVIAIO COLLATEEXPR COMMONTABLEEXPR CONST \
+    CONVERTROWTYPEEXPR CTECYCLECLAUSE CTESEARCHCLAUSE DISTINCTEXPR FIELDSELECT FIELDSTORE FROMEXPR FUNCEXPR \
+    GROUPINGFUNC GROUPINGSET INFERENCEELEM JOINEXPR JSONBEHAVIOR JSONCONSTRUCTOREXPR JSONEXPR JSONFORMAT \
+    JSONISPREDICATE JSONRETURNING JSONTABLEPATH JSONTABLEPATHSCAN JSONTABLESIBLINGJOIN JSONVALUEEXPR MERGEACTION \
+    MERGESUPPORTFUNC MINMAXEXPR NAMEDARGEXPR NEXTVALUEEXPR NULLIFEXPR NULLTEST ONCONFLICTEXPR OPEXPR PARAM QUERY \
+    RANGETBLENTRY RANGETBLFUNCTION RANGETBLREF RELABELTYPE RETURNINGEXPR ROWCOMPAREEXPR ROWEXPR ROWMARKCLAUSE \
+    RTEPERMISSIONINFO SCALARARRAYOPEXPR SETOPERATIONSTMT SETTODEFAULT SORTGROUPCLAUSE SQLVALUEFUNCTION SUBLINK \
+    SUBSCRIPTINGREF TABLEFUNC TABLESAMPLECLAUSE TARGETENTRY VAR WINDOWCLAUSE WINDOWFUNC WITHCHECKOPTION XMLEXPR";
 
-/// SQLVALUEFUNCTION numbers `current_date` to `localtimestamp(n)` first, then `current_user` and its kind.
-const LAST_CLOCK_OPERATION: Oid = 8;
-const SELECT: &str = "1";
-
-#[derive(Debug, Default, PartialEq)]
-pub struct Tree {
-    /// One item for each time that a table or view is read.
-    pub relations: Vec<Oid>,
-    pub functions: BTreeSet<Oid>,
-    pub operators: BTreeSet<Oid>,
-    pub user_types: BTreeSet<Oid>,
-    pub is_utility: bool,
-    pub writes: bool,
-    pub reads_the_clock: bool,
-    pub samples: bool,
-    pub has_date_literal: bool,
-    /// Whether it turns text into a type that may hold a date.
-    pub parses_text: bool,
+/// The values of a range table entry's `rtekind`.
+pub mod entry {
+    pub const RELATION: u32 = 0;
+    pub const SUBQUERY: u32 = 1;
+    pub const JOIN: u32 = 2;
+    pub const GROUP: u32 = 9;
 }
 
-impl Tree {
-    pub const SAMPLE: &str = "select pg_catalog.now(), current_date, pg_catalog.count(*) from pg_catalog.pg_class where relpages = 1";
+#[derive(Debug, PartialEq)]
+pub struct Node {
+    /// Empty if it is not known.
+    pub kind: &'static str,
+    fields: Vec<(Box<str>, Value)>,
+}
 
-    pub fn is_of_sample(&self) -> bool {
-        const PG_CLASS: Oid = 1259;
-        const NOW: Oid = 1299;
-        const COUNT: Oid = 2803;
-        const INT4_EQUALS: Oid = 96;
-        let expected = Self {
-            relations: vec![PG_CLASS],
-            functions: [NOW, COUNT].into(),
-            operators: [INT4_EQUALS].into(),
-            reads_the_clock: true,
-            ..Self::default()
-        };
-        *self == expected
+#[derive(Debug, PartialEq)]
+pub enum Value {
+    Null,
+    Word(Box<str>),
+    /// A constant, as it lies in the server's memory.
+    Bytes(Vec<u8>),
+    Node(Node),
+    List(Vec<Value>),
+}
+
+/// The queries that one statement became. `None` if the text is not that.
+pub fn read(text: &str) -> Option<Vec<Node>> {
+    let mut words = words(text).peekable();
+    let (Value::List(items), None) = (value(&mut words, 0)?, words.next()) else { return None };
+    let query = |item| match item {
+        Value::Node(node) if node.kind == "QUERY" => Some(node),
+        _ => None,
+    };
+    items.into_iter().map(query).collect::<Option<Vec<_>>>().filter(|queries| !queries.is_empty())
+}
+
+impl Node {
+    pub fn get(&self, name: &str) -> &Value {
+        self.fields().find(|&(field, _)| field == name).map_or(&Value::Null, |(_, value)| value)
     }
 
-    /// `None` if the text is not a tree of queries.
-    pub fn read(text: &str) -> Option<Self> {
-        let mut tree = Self::default();
-        let mut nodes: Vec<&str> = Vec::new();
-        let mut words = words(text).peekable();
-        let mut queries = 0;
-        while let Some(word) = words.next() {
-            match word {
-                "{" => {
-                    let node = words.next()?;
-                    if nodes.is_empty() {
-                        queries += usize::from(node == "QUERY");
-                    }
-                    tree.samples |= node == "TABLESAMPLECLAUSE";
-                    nodes.push(node);
-                }
-                "}" => drop(nodes.pop()?),
-                _ => {
-                    // The value is taken here, so that a name such as ":relid" cannot pass for a field.
-                    if let Some(field) = word.strip_prefix(':') {
-                        let value = words.next_if(|next| !["{", "(", "}"].contains(next)).unwrap_or("node");
-                        tree.take(nodes.last()?, field, value)?;
-                    }
-                }
+    pub fn fields(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.fields.iter().map(|(name, value)| (&**name, value))
+    }
+
+    pub fn number<T: FromStr>(&self, name: &str) -> Option<T> {
+        self.get(name).number()
+    }
+
+    pub fn is(&self, name: &str, word: &str) -> bool {
+        matches!(self.get(name), Value::Word(found) if **found == *word)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        *self.get(name) != Value::Null
+    }
+
+    pub fn child(&self, name: &str) -> Option<&Self> {
+        self.get(name).node()
+    }
+
+    /// The nodes in one field.
+    pub fn list(&self, name: &str) -> Vec<&Self> {
+        self.get(name).nodes()
+    }
+
+    /// This node and all under it.
+    pub fn descendants(&self) -> impl Iterator<Item = &Self> {
+        let mut pending = vec![self];
+        std::iter::from_fn(move || {
+            let node = pending.pop()?;
+            pending.extend(node.fields.iter().rev().flat_map(|(_, value)| value.nodes().into_iter().rev()));
+            Some(node)
+        })
+    }
+}
+
+impl Value {
+    pub fn number<T: FromStr>(&self) -> Option<T> {
+        let Self::Word(word) = self else { return None };
+        word.parse().ok()
+    }
+
+    pub fn node(&self) -> Option<&Node> {
+        let Self::Node(node) = self else { return None };
+        Some(node)
+    }
+
+    pub fn items(&self) -> &[Self] {
+        if let Self::List(items) = self { items } else { &[] }
+    }
+
+    /// The node that it is, or those in it, through any lists.
+    pub fn nodes(&self) -> Vec<&Node> {
+        self.node().into_iter().chain(self.items().iter().flat_map(Self::nodes)).collect()
+    }
+}
+
+fn value<'a>(words: &mut Peekable<impl Iterator<Item = &'a str>>, depth: usize) -> Option<Value> {
+    Some(match words.next().filter(|_| depth < DEEPEST * 2)? {
+        "<>" => Value::Null,
+        ")" | "}" => return None,
+        "(" => {
+            let mut items = Vec::new();
+            while words.next_if_eq(&")").is_none() {
+                items.push(value(words, depth + 1)?);
             }
+            Value::List(items)
         }
-        (nodes.is_empty() && queries > 0).then_some(tree)
-    }
-
-    fn take(&mut self, node: &str, field: &str, value: &str) -> Option<()> {
-        let number = || value.parse::<Oid>().ok();
-        match (node, field) {
-            // Postgres 14 uses the short name.
-            ("RANGETBLENTRY" | "RTE", "relid") => {
-                self.relations.extend(Some(number()?).filter(|&relation| relation != 0))
+        "{" => {
+            let mut node = Node { kind: kind(words.next()?), fields: Vec::new() };
+            while words.next_if_eq(&"}").is_none() {
+                // The value is taken whatever it looks like, so a name such as ":relid" cannot pass for a field.
+                let name = words.next()?.strip_prefix(':')?;
+                let value = if name == "constvalue" { bytes(words)? } else { value(words, depth + 1)? };
+                node.fields.push((name.into(), value));
             }
-            (_, "funcid" | "aggfnoid" | "winfnoid") => drop(self.functions.insert(number()?)),
-            (_, "opno") => drop(self.operators.insert(number()?)),
-            ("SQLVALUEFUNCTION", "op") => self.reads_the_clock |= number()? <= LAST_CLOCK_OPERATION,
-            ("QUERY", "commandType") => self.writes |= value != SELECT,
-            ("QUERY", "hasForUpdate") => self.writes |= value == "true",
-            ("QUERY", "utilityStmt") if value != "<>" => (self.is_utility, self.writes) = (true, false),
-            _ if field.ends_with("type") || field.ends_with("typeid") => {
-                let Some(kind) = number() else { return Some(()) };
-                let may_hold_a_date = Type::from_oid(kind)
-                    .is_none_or(|kind| holds_a_date(&kind) || *kind.kind() == Kind::Pseudo);
-                self.has_date_literal |= field == "consttype" && may_hold_a_date;
-                self.parses_text |= node == "COERCEVIAIO" && may_hold_a_date;
-                self.user_types.extend((kind >= FIRST_USER_OID).then_some(kind));
-            }
-            _ => {}
+            Value::Node(node)
         }
-        Some(())
-    }
+        word => Value::Word(word.into()),
+    })
+}
 
-    /// What the two read together.
-    pub fn merge(mut self, other: Self) -> Self {
-        self.relations.extend(other.relations);
-        self.functions.extend(other.functions);
-        self.operators.extend(other.operators);
-        self.user_types.extend(other.user_types);
-        self.reads_the_clock |= other.reads_the_clock;
-        self.writes |= other.writes;
-        self.samples |= other.samples;
-        self.parses_text |= other.parses_text;
-        self
+/// Reads `<>`, or a length and then `[ 1 2 3 ]`.
+fn bytes<'a>(words: &mut impl Iterator<Item = &'a str>) -> Option<Value> {
+    if words.next()? == "<>" {
+        return Some(Value::Null);
+    }
+    let numbers = words.skip(1).take_while(|&word| word != "]");
+    numbers
+        .map(|word| word.parse::<i16>().ok().map(|byte| byte as u8))
+        .collect::<Option<_>>()
+        .map(Value::Bytes)
+}
+
+fn kind(name: &str) -> &'static str {
+    // Postgres 14 has short names for these.
+    match name {
+        "RTE" => "RANGETBLENTRY",
+        "WHEN" => "CASEWHEN",
+        "ARRAY" | "CASE" | "COALESCE" | "COLLATE" | "MINMAX" | "ROW" | "ROWCOMPARE" => {
+            kind(&format!("{name}EXPR"))
+        }
+        _ => KINDS.split(' ').find(|&known| known == name).unwrap_or_default(),
     }
 }
 
@@ -120,7 +172,7 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
         rest = rest.trim_start_matches([' ', '\n', '\t']);
         let mut escaped = false;
         let end = rest.find(|character: char| {
-            let ends = !escaped && " \n\t(){}".contains(character);
+            let ends = !escaped && matches!(character, ' ' | '\n' | '\t' | '(' | ')' | '{' | '}');
             escaped = !escaped && character == '\\';
             ends
         });
@@ -136,17 +188,31 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn names_that_look_like_syntax_are_not_taken_for_it() {
-        let text = r#"({QUERY :commandType 1 :rtable ({RANGETBLENTRY :alias {ALIAS :aliasname :funcid
-            :colnames (":relid" "a\ \}")} :relid 16400})})"#;
-        assert_eq!(Tree::read(text), Some(Tree { relations: vec![16400], ..Tree::default() }));
+    fn relations(text: &str) -> Vec<u32> {
+        read(text).unwrap()[0].descendants().filter_map(|node| node.number("relid")).collect()
     }
 
     #[test]
-    fn a_tree_that_is_cut_off_or_strange_is_not_understood() {
-        for text in ["", "({PLAN :a 1})", "({QUERY :rtable ({RANGETBLENTRY :relid 1", "({QUERY :funcid x})"] {
-            assert_eq!(Tree::read(text), None, "{text}");
+    fn names_that_look_like_syntax_are_not_taken_for_it() {
+        let text = r#"({QUERY :commandType 1 :rtable ({RANGETBLENTRY :alias {ALIAS :aliasname :relid
+            :colnames (":relid" "a\ \}")} :relid 16400})})"#;
+        assert_eq!(relations(text), [16400]);
+    }
+
+    #[test]
+    fn a_constant_keeps_its_bytes() {
+        let queries = read("({QUERY :a {CONST :constvalue 2 [ -61 1 ]} :b {CONST :constvalue <>}})").unwrap();
+        let value = |name| queries[0].child(name).unwrap().get("constvalue");
+        assert_eq!([value("a"), value("b")], [&Value::Bytes(vec![195, 1]), &Value::Null]);
+    }
+
+    #[test]
+    fn a_tree_that_is_cut_off_strange_or_too_deep_is_not_read() {
+        let deep = format!("({}<>{})", "{QUERY :a ".repeat(100_000), "}".repeat(100_000));
+        for text in
+            ["", "()", "({PLAN :a 1})", "({QUERY :rtable ({RANGETBLENTRY :relid 1", "({QUERY :a 1 2})", &deep]
+        {
+            assert!(read(text).is_none());
         }
     }
 
@@ -156,8 +222,7 @@ mod tests {
         #[test]
         fn no_alias_hides_a_table(alias in "[a-zé:{}() \\\\]{1,12}") {
             let escaped: String = alias.chars().flat_map(|c| " (){}\\".contains(c).then_some('\\').into_iter().chain([c])).collect();
-            let text = format!("({{QUERY :rtable ({{RANGETBLENTRY :aliasname {escaped} :relid 7}})}})");
-            prop_assert_eq!(Tree::read(&text).unwrap().relations, [7]);
+            prop_assert_eq!(relations(&format!("({{QUERY :rtable ({{RANGETBLENTRY :aliasname {escaped} :relid 7}})}})")), [7]);
         }
     }
 }

@@ -1,11 +1,13 @@
 //! Finds the primary among a URL's hosts and connects to it.
 
+use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinHandle};
@@ -19,9 +21,23 @@ use super::url::Keywords;
 use super::{Failure, describe, tls};
 
 /// The first column fails on a standby. The second is true when this connection's own start-up
-/// packet reached the backend, which a pooler such as PgBouncer never passes on.
-const GREETING: &str = "select pg_current_wal_lsn()::text, source = 'client' and reset_val = $1 \
+/// packet reached the backend, which a pooler such as PgBouncer never passes on. The third is true
+/// if there is a login trigger.
+const GREETING: &str = "select pg_current_wal_lsn()::text, source = 'client' and reset_val = $1, \
+       exists (select from pg_event_trigger where evtevent = 'login') \
      from pg_settings where name = 'application_name'";
+
+/// Those that PgBouncer sets for each client, and those that decide what a statement means.
+const POOLER_SETTINGS: [&str; 8] = [
+    "application_name",
+    "client_encoding",
+    "datestyle",
+    "row_security",
+    "search_path",
+    "standard_conforming_strings",
+    "statement_timeout",
+    "timezone",
+];
 
 pub struct Connector {
     hosts: Vec<Vec<Config>>,
@@ -30,6 +46,9 @@ pub struct Connector {
     /// Tried first, so that only one connection pays for a silent host after a failover.
     last_good: AtomicUsize,
     pooled: AtomicBool,
+    has_login_trigger: AtomicBool,
+    startup: [String; 4],
+    preset_names: Mutex<BTreeSet<String>>,
 }
 
 impl Connector {
@@ -44,6 +63,10 @@ impl Connector {
                 host_timeout: keywords.connect_timeout()?,
                 last_good: AtomicUsize::new(0),
                 pooled: AtomicBool::new(false),
+                has_login_trigger: AtomicBool::new(false),
+                startup: ["user", "dbname", "options", "application_name"]
+                    .map(|keyword| keywords.get(keyword).unwrap_or_default().to_owned()),
+                preset_names: Mutex::new(POOLER_SETTINGS.map(str::to_owned).into()),
             })
         };
         build().with_context(|| format!("{setting} is not valid"))
@@ -53,6 +76,25 @@ impl Connector {
     /// in the session: no named statement and no setting.
     pub fn is_pooled(&self) -> bool {
         self.pooled.load(Relaxed)
+    }
+
+    /// Whether a session may begin with settings that RESET does not bring back.
+    pub fn is_preset(&self) -> bool {
+        self.is_pooled() || self.has_login_trigger.load(Relaxed)
+    }
+
+    /// The settings that a session is known to begin with, if it [is preset](Self::is_preset).
+    pub fn preset_names(&self) -> Vec<String> {
+        self.preset_names.lock().iter().cloned().collect()
+    }
+
+    pub fn add_preset_names(&self, names: impl Iterator<Item = String>) {
+        self.preset_names.lock().extend(names);
+    }
+
+    /// The parts of the URL that become settings of a session, or choose a pooler's.
+    pub fn startup(&self) -> &[String] {
+        &self.startup
     }
 
     /// The longest that connecting takes.
@@ -123,6 +165,7 @@ impl Connector {
             }
         };
         self.pooled.fetch_or(!greeting.try_get::<_, bool>(1)?, Relaxed);
+        self.has_login_trigger.fetch_or(greeting.try_get(2)?, Relaxed);
         self.last_good.store(index, Relaxed);
         Ok((client, tokio::spawn(driver)))
     }

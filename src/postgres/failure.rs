@@ -4,7 +4,7 @@ use std::error::Error as _;
 use std::fmt;
 use std::sync::Arc;
 
-use tokio_postgres::error::{DbError, SqlState};
+use tokio_postgres::error::{DbError, ErrorPosition, Severity, SqlState};
 
 #[derive(Clone, Debug)]
 pub enum Failure {
@@ -28,6 +28,50 @@ impl Failure {
     pub fn is_outage(&self) -> bool {
         matches!(self, Self::Shed | Self::Unavailable(_) | Self::Timeout)
     }
+
+    /// For the log of a request. Postgres's own words often repeat a stored or a sent value.
+    pub fn without_values(&self) -> String {
+        let Self::Rejected(error) = self else { return self.to_string() };
+        // These two name only what the route's own text names, or what is in the catalog.
+        let is_about_the_statement = matches!(error.position(), Some(ErrorPosition::Original(_)));
+        if error.code().code().starts_with("42")
+            && (is_about_the_statement || error.routine() == Some("aclcheck_error"))
+        {
+            return summary(error);
+        }
+        let function = error.where_().and_then(|context| {
+            let line = context
+                .lines()
+                .rfind(|line| line.starts_with("PL/pgSQL function ") || line.starts_with("SQL function "))?;
+            line.split_once("function ").map(|(_, function)| function)
+        });
+        let objects = [
+            ("table", error.table()),
+            ("column", error.column()),
+            ("constraint", error.constraint()),
+            ("type", error.datatype()),
+            ("function", function),
+            ("routine", error.routine()),
+        ];
+        let named = objects.into_iter().filter_map(|(kind, name)| Some(format!(", {kind} {}", name?)));
+        format!("SQLSTATE {}{}", error.code().code(), named.collect::<String>())
+    }
+}
+
+/// Whether a function raised it, so that its code says nothing about the server.
+pub fn is_raised(error: &DbError) -> bool {
+    error.routine() == Some("exec_stmt_raise")
+}
+
+/// Whether the server, or a pooler before it, can take no work at present. A limit that one
+/// statement reaches, or another server that it cannot reach, is not that.
+fn is_unavailable(error: &DbError) -> bool {
+    let is_of_the_server =
+        [SqlState::DISK_FULL, SqlState::IO_ERROR, SqlState::TOO_MANY_CONNECTIONS].contains(error.code());
+    let is_last_word = matches!(error.parsed_severity(), Some(Severity::Fatal | Severity::Panic));
+    // Only a pooler names no routine. A refused login does not mend itself, so it is no outage.
+    let is_refused_login = ["28", "3D"].contains(&&error.code().code()[..2]);
+    (is_of_the_server || is_last_word || error.routine().is_none()) && !is_refused_login && !is_raised(error)
 }
 
 impl From<tokio_postgres::Error> for Failure {
@@ -37,10 +81,9 @@ impl From<tokio_postgres::Error> for Failure {
             let text = describe(&error).into();
             return if lost { Self::Unavailable(text) } else { Self::Internal(text) };
         };
-        let code = rejection.code();
-        if *code == SqlState::QUERY_CANCELED {
+        if *rejection.code() == SqlState::QUERY_CANCELED {
             Self::Timeout
-        } else if ["08", "53", "57", "58"].contains(&&code.code()[..2]) {
+        } else if is_unavailable(rejection) {
             Self::Unavailable(describe(&error).into())
         } else {
             Self::Rejected(Arc::new(rejection.clone()))

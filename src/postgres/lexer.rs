@@ -20,7 +20,7 @@ pub struct Token<'a> {
     pub start: usize,
 }
 
-impl Token<'_> {
+impl<'a> Token<'a> {
     pub fn end(&self) -> usize {
         self.start + self.text.len()
     }
@@ -36,6 +36,16 @@ impl Token<'_> {
             Kind::QuotedName => self.text[1..self.text.len() - 1].replace("\"\"", "\""),
             _ => self.text.to_owned(),
         }
+    }
+
+    /// What stands between the quotes of a string, with its escapes as they were written.
+    pub fn contents(&self) -> &'a str {
+        let quote = match self.text.strip_prefix('$') {
+            Some(rest) => rest.find('$').map_or(0, |tag| tag + 2),
+            None => 1,
+        };
+        let opening = quote + usize::from(self.text.starts_with(['e', 'E']));
+        self.text.get(opening..self.text.len().saturating_sub(quote)).unwrap_or_default()
     }
 
     /// The name that Postgres takes it for, if it can be one.
@@ -68,11 +78,16 @@ pub fn code(sql: &str) -> impl Iterator<Item = Token<'_>> {
     tokens(sql).filter(|token| token.kind != Kind::Comment)
 }
 
+pub const CLOCK_WORDS: [&str; 4] = ["now", "today", "tomorrow", "yesterday"];
+
 /// Whether Postgres, reading `text` as a date or time, might take the clock's value.
 pub fn names_the_clock(text: &str) -> bool {
-    text.split(|c: char| !c.is_ascii_alphabetic()).any(|word| {
-        ["now", "today", "tomorrow", "yesterday"].iter().any(|clock| word.eq_ignore_ascii_case(clock))
-    })
+    let words = || text.split(|character: char| !character.is_ascii_alphabetic());
+    let is_clock = |word: &str| CLOCK_WORDS.iter().any(|clock| word.eq_ignore_ascii_case(clock));
+    // A longer word makes it a sentence, unless it can be a zone, an array or an object.
+    let can_be_a_date =
+        words().all(|word| is_clock(word) || word.len() <= 4) || text.contains(['/', '{', '(', '[']);
+    can_be_a_date && words().any(is_clock)
 }
 
 pub fn quote_name(name: &str) -> String {

@@ -2,18 +2,22 @@
 
 mod admission;
 mod connect;
+mod connection;
 mod failure;
 pub mod lexer;
 mod pool;
 mod query;
 mod tls;
 mod url;
+mod uses;
 
 pub use admission::Access;
 pub use connect::{Connector, Session};
-pub use failure::{Failure, describe};
-pub use pool::{Connection, Database};
+pub use connection::{Connection, Mode, release_all};
+pub use failure::{Failure, describe, is_raised};
+pub use pool::Database;
 pub use query::{Query, Text, base_type, holds_a_date, pipelined};
+pub use uses::Uses;
 
 /// An expression that differs between two servers, two databases, or two runs of one server.
 pub const ORIGIN: &str = "pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time())::text \

@@ -1,28 +1,22 @@
 //! The connections that requests use.
 
-use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use deadpool_postgres::{Connect, Hook, HookError, Manager, ManagerConfig, Object, Pool, PoolError};
+use deadpool_postgres::{Connect, Hook, HookError, Manager, ManagerConfig, Pool, PoolError};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::{Client, Config, Error, Statement};
+use tokio_postgres::{Client, Config, Error};
 
 use super::admission::{Access, Gate};
-use super::{Connector, Failure, Query, describe};
+use super::connection::limit_statements;
+use super::{Connection, Connector, Failure, describe, is_raised};
 use crate::clock::Moment;
 use crate::metrics::Metrics;
 use crate::settings::{Settings, given};
-
-/// How long an abandoned query may take to finish by itself before it is cancelled.
-const ABANDON_GRACE: Duration = Duration::from_millis(20);
 
 pub struct Database {
     pub connector: Arc<Connector>,
@@ -116,30 +110,25 @@ impl Database {
         let sent = Moment::now();
         self.metrics.pool_wait_seconds.observe(sent.since(queued).as_secs_f64());
 
-        let mut connection = Connection {
-            lease: Some((client, permit)),
-            connector: self.connector.clone(),
-            timeout: self.timeout,
-        };
+        let connection = Connection::new(client, permit, self.connector.clone(), self.timeout);
         let result = deadline.limit(work(&connection)).await;
         let held = sent.elapsed();
         gate.record_hold(held);
         self.metrics.query_seconds.observe(held.as_secs_f64());
 
         let result = result.ok_or(Attempt::Ran(Failure::Timeout))?;
-        let (client, _permit) = connection.lease.take().expect("the lease is taken only here");
-        let demoted = |failure: &Failure| matches!(failure, Failure::Rejected(error) if *error.code() == SqlState::READ_ONLY_SQL_TRANSACTION);
-        result.map_err(|failure| {
-            let failure = if access == Access::Write && demoted(&failure) {
+        let result = result.map_err(|failure| match failure {
+            Failure::Rejected(error)
+                if access == Access::Write
+                    && *error.code() == SqlState::READ_ONLY_SQL_TRANSACTION
+                    && !is_raised(&error) =>
+            {
                 Failure::Unavailable("the database is read-only".into())
-            } else {
-                failure
-            };
-            if matches!(failure, Failure::Unavailable(_)) {
-                drop(Object::take(client));
             }
-            Attempt::Ran(failure)
-        })
+            other => other,
+        });
+        connection.release(matches!(result, Err(Failure::Unavailable(_))));
+        result.map_err(Attempt::Ran)
     }
 
     /// Whether a read would start without waiting. Background work runs only then.
@@ -175,84 +164,6 @@ enum Attempt {
     Ran(Failure),
 }
 
-/// A connection while one piece of work holds it.
-pub struct Connection {
-    /// Still present on drop only if the work was abandoned.
-    lease: Option<(Object, OwnedSemaphorePermit)>,
-    connector: Arc<Connector>,
-    timeout: Duration,
-}
-
-impl Connection {
-    pub fn is_pooled(&self) -> bool {
-        self.connector.is_pooled()
-    }
-
-    /// `None` behind a pooler, where a named statement is not safe.
-    pub async fn prepare(&self, query: &Query) -> Result<Option<Statement>, Error> {
-        if self.is_pooled() {
-            return Ok(None);
-        }
-        self.object().prepare_typed_cached(&query.sql, &query.types).await.map(Some)
-    }
-
-    /// Begins a transaction in which the statement timeout holds.
-    pub fn begin(&self, access: Access) -> String {
-        let begin = if access == Access::Read { "begin read only" } else { "begin" };
-        if self.is_pooled() {
-            format!("{begin}; {}", set_timeout("local", self.timeout))
-        } else {
-            begin.into()
-        }
-    }
-
-    /// Removes what a committed statement may have left in the session, for the next caller to find.
-    pub fn reset(&self) -> String {
-        let again = if self.is_pooled() {
-            "set client_encoding = 'UTF8'".to_owned()
-        } else {
-            set_timeout("session", self.timeout)
-        };
-        format!(
-            "reset role; reset all; close all; discard temp; select pg_catalog.pg_advisory_unlock_all(); {again}"
-        )
-    }
-
-    fn object(&self) -> &Object {
-        &self.lease.as_ref().expect("the lease outlives the work").0
-    }
-}
-
-impl Deref for Connection {
-    type Target = Client;
-
-    fn deref(&self) -> &Client {
-        self.object()
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        let (Some((client, permit)), Ok(runtime)) = (self.lease.take(), Handle::try_current()) else {
-            return;
-        };
-        let connector = self.connector.clone();
-        runtime.spawn(async move {
-            let finished = timeout(ABANDON_GRACE, client.batch_execute("rollback")).await;
-            if !matches!(finished, Ok(Ok(()))) {
-                // Never reused: the cancellation could hit the next query instead.
-                connector.cancel(client.cancel_token()).await;
-                drop(Object::take(client));
-            }
-            drop(permit);
-        });
-    }
-}
-
-fn set_timeout(scope: &str, timeout: Duration) -> String {
-    format!("set {scope} statement_timeout = {}", timeout.as_millis())
-}
-
 struct Opener {
     connector: Arc<Connector>,
     timeout: Duration,
@@ -263,7 +174,7 @@ impl Connect for Opener {
         Box::pin(async {
             let (client, driver) = self.connector.connect(None).await?;
             if !self.connector.is_pooled() {
-                client.batch_execute(&set_timeout("session", self.timeout)).await?;
+                client.batch_execute(&format!("select {}", limit_statements(self.timeout, false))).await?;
             }
             Ok((client, driver))
         })

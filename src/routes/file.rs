@@ -9,7 +9,7 @@ use super::directives::Directives;
 use super::header::{Header, RouteLine};
 use super::json::DEEPEST;
 use super::parameters::Sql;
-use crate::endpoint::Definition;
+use crate::endpoint::{Definition, wrapped};
 use crate::inspect::{Subject, Watch};
 use crate::postgres::lexer;
 
@@ -123,6 +123,13 @@ impl RouteFile {
             policy: directives.policy.clone(),
             subject: Subject {
                 sql: Some(self.sql.text.clone()),
+                wrapped: wrapped(
+                    &self.sql.text,
+                    directives.policy.one.is_some(),
+                    self.method == Method::GET,
+                    "",
+                ),
+                parameter_count: self.origins.len(),
                 json_parameter: self.origins.iter().position(|origin| *origin == Origin::WholeBody),
                 defaults: self.origins.iter().enumerate().filter_map(default).collect(),
                 reads: directives

@@ -14,6 +14,14 @@ pub fn verify(file: &RouteFile, inspection: Result<&Finding, &Flaw>, diagnostics
     let finding = match inspection {
         Ok(finding) => finding,
         Err(Flaw::Sql(error)) => return add(explain(file, error)),
+        Err(Flaw::CannotRun(reason, help)) => {
+            return add(Complaint { span: statement, message: reason.clone(), help: help.clone() });
+        }
+        Err(flaw @ Flaw::NotJson(index, _)) => {
+            let help =
+                "for the field named body write `:body.body`; for all of the JSON write `:body::jsonb`";
+            return add(Complaint::new(file.sql.parameters[*index].1.clone(), flaw.to_string()).help(help));
+        }
         Err(Flaw::Watch(index, reason)) => {
             let complaint = Complaint::new(file.directives.watches[*index].1.clone(), reason);
             return add(
@@ -36,10 +44,10 @@ pub fn verify(file: &RouteFile, inspection: Result<&Finding, &Flaw>, diagnostics
             return add(Complaint::new(line.map_or(statement, |(_, span)| span.clone()), reason));
         }
     };
-    if file.method == Method::GET && finding.writes {
+    if file.method == Method::GET && (finding.writes || finding.needs_no_transaction) {
         add(Complaint::new(
             statement.clone(),
-            "a GET route runs read-only, and this statement writes or locks rows",
+            "a GET route runs read-only, and this statement writes, locks rows or commits",
         )
         .help("use POST, PUT, PATCH or DELETE"));
     }

@@ -16,11 +16,14 @@ use super::caller::Caller;
 use super::{Service, body};
 use crate::clock::Moment;
 use crate::endpoint::{Input, Plan};
-use crate::http::Problem;
+use crate::http::{Precondition, Problem};
 use crate::postgres::Text;
 use crate::routes::{Route, Sources, normalize};
 
 const LONGEST_URL: usize = 8 << 10;
+
+/// A route, and the values in its path.
+type Found<'a> = (&'a Arc<Route>, Params<'a, 'a>);
 
 impl Service {
     pub fn handle(
@@ -86,8 +89,10 @@ impl Service {
                 "The database has not been reached yet.",
             )),
             Some(table) => match table.find(&request.method, path) {
-                Some((route, path)) => {
-                    let answer = self.answer_route(route, &path, request, payload, arrived).await;
+                Some(found) => {
+                    let route = found.0;
+                    let read = || table.find(&Method::GET, path);
+                    let answer = self.answer_route(found, read, request, payload, arrived).await;
                     return answer.unwrap_or_else(|problem| route.endpoint.refuse(request, arrived, problem));
                 }
                 None => match table.methods_at(path) {
@@ -117,27 +122,39 @@ impl Service {
         response
     }
 
-    async fn answer_route(
+    async fn authorize(
         &'static self,
         route: &Route,
-        path: &Params<'_, '_>,
+        request: &RequestHead,
+        now: Moment,
+    ) -> Result<Option<Arc<Caller>>, Problem> {
+        if route.file.directives.policy.is_public {
+            return Ok(None);
+        }
+        let caller = self.tokens.verify(request.headers(), now).await?;
+        caller.check(&route.file.directives.requirements)?;
+        Ok(Some(caller))
+    }
+
+    /// `read` finds the GET route of the same path.
+    async fn answer_route<'a>(
+        &'static self,
+        (route, path): Found<'a>,
+        read: impl FnOnce() -> Option<Found<'a>>,
         request: &RequestHead,
         payload: Payload,
         mut arrived: Moment,
     ) -> Result<HttpResponse, Problem> {
-        let mut caller = None;
-        if !route.file.directives.policy.is_public {
-            let verified = self.tokens.verify(request.headers(), arrived).await?;
-            caller.insert(verified).check(&route.file.directives.requirements)?;
-        }
+        let caller = self.authorize(route, request, arrived).await?;
         let mut body = body::Received::default();
-        if request.method != Method::GET && request.method != Method::HEAD {
+        let is_read = route.endpoint.0.definition.is_read();
+        if !is_read {
             body = body::receive(request, payload).await?;
             // The client's own slowness must not use up the query's time.
             arrived = Moment::now();
         }
         let plan = route.endpoint.0.plan.load_full().expect("a route in the table has a plan");
-        let values = bind(route, &plan, request, path, caller.as_deref(), &body.bytes)?;
+        let values = bind(route, &plan, request, &path, caller.as_deref(), &body.bytes)?;
         let input = Input {
             request,
             arrived,
@@ -145,7 +162,29 @@ impl Service {
             caller: caller.as_deref().map(Caller::identity),
             values: &values,
         };
+        if !is_read && let Some(precondition) = Precondition::of_write(request.headers())? {
+            return Box::pin(self.write_if(route, &input, precondition, read())).await;
+        }
         Ok(route.endpoint.answer(&input, Rc::new(route.endpoint.run_statement(&plan, &values))).await)
+    }
+
+    /// Judges a write's precondition by what `read` gives this caller for the same URL.
+    async fn write_if(
+        &'static self,
+        route: &Route,
+        input: &Input<'_>,
+        precondition: Precondition<'_>,
+        read: Option<Found<'_>>,
+    ) -> Result<HttpResponse, Problem> {
+        let (read, path) =
+            read.ok_or_else(|| Precondition::cannot_be_judged("this path has no GET route"))?;
+        let refused = |_| Precondition::cannot_be_judged("a GET of this URL would be refused");
+        let caller = self.authorize(read, input.request, input.arrived).await.map_err(refused)?;
+        let plan = read.endpoint.0.plan.load_full().expect("a route in the table has a plan");
+        let values = bind(read, &plan, input.request, &path, caller.as_deref(), &[]).map_err(refused)?;
+        let read_input =
+            Input { plan: &plan, caller: caller.as_deref().map(Caller::identity), values: &values, ..*input };
+        route.endpoint.write_if(input, &precondition, &read.endpoint, &read_input).await
     }
 
     fn finish(&self, request: HttpRequest, mut response: HttpResponse) -> ServiceResponse {

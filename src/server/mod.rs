@@ -11,13 +11,15 @@ mod settings;
 mod status;
 mod tokens;
 
+use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use actix_web::http::{Method, StatusCode};
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use arc_swap::ArcSwapOption;
+use futures_util::FutureExt;
 
 pub use self::caller::Claims;
 pub use self::listen::{Listeners, Running};
@@ -81,7 +83,9 @@ impl Service {
 
     /// Serves these routes from now on. On an error the earlier ones stay.
     pub async fn load_routes(&self, files: Vec<RouteFile>) -> Result<usize> {
-        let table = RouteTable::load(&self.larder, files).await?;
+        let loaded = AssertUnwindSafe(RouteTable::load(&self.larder, files)).catch_unwind().await;
+        let table =
+            loaded.map_err(|_| anyhow!("reading the routes failed, which is a fault in Larder"))??;
         let count = table.routes.len();
         self.table.store(Some(Arc::new(table)));
         Ok(count)

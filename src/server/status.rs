@@ -46,12 +46,8 @@ pub fn report(service: &Service) -> Report {
     let table = service.table.load_full();
     let routes = table.iter().flat_map(|table| &table.routes).map(|route| {
         let name = (route.file.method.to_string(), route.file.path.clone());
-        let caching = route.endpoint.0.plan.load().as_ref().map(|plan| match plan.schema.is_broken() {
-            true => "being read again after a change of the schema".to_owned(),
-            false => plan.verdict.to_string(),
-        });
         let requests = counts.remove(&name).unwrap_or_default();
-        RouteReport { method: name.0, path: name.1, caching: caching.unwrap_or_default(), requests }
+        RouteReport { method: name.0, path: name.1, caching: route.endpoint.caching(), requests }
     });
     Report {
         version: env!("CARGO_PKG_VERSION"),

@@ -1,18 +1,46 @@
 use crate::support::*;
 
 #[test]
-fn a_wrong_watch_is_caught_and_its_entry_replaced_with_default_settings() {
-    let wrong =
-        "-- GET /wrong/{grp}\n-- @public\n-- @watch items.id = :grp\nselect v from items where grp = :grp";
-    let world = World::new(ITEMS, &[wrong]);
+fn after_one_wrong_answer_the_route_is_not_cached_until_it_is_reloaded() {
+    let schema = format!(
+        "{ITEMS} create function hidden(g int) returns bigint language plpgsql stable as
+         $$ declare total bigint; begin execute 'select sum(v) from it' || 'ems' into total; return total + g; end $$"
+    );
+    let wrong = "-- GET /wrong/{grp}\n-- @public\n-- @one\n-- @reads nothing\nselect hidden(:grp) as v";
+    let timed = "-- GET /clock\n-- @public\n-- @fresh-within 1m\nselect now()";
+    let world = World::new(&schema, &[wrong, timed, BY_GROUP]);
     let app = world.serve(&[]);
-    app.warm("/wrong/2");
+    (0..20).for_each(|key| drop(app.warm(&format!("/wrong/{key}"))));
     world.db.run("update items set v = 1 where grp = 2");
-    eventually("the answer is mended", || app.get("/wrong/2").ok()[0]["v"] == 1);
-    app.await_log("check @watch and @reads\",\"route\":\"/wrong/{grp}\"");
+    let hits_by_time = |_| drop(app.get("/clock"));
+    under_load(1, hits_by_time, || eventually("it is caught", || app.get("/wrong/0").ok()["v"] == 1));
+    app.await_log("not cached until it is reloaded");
+    for key in 0..20 {
+        let reply = app.get(&format!("/wrong/{key}"));
+        assert_eq!((reply.cache(), &reply.ok()["v"]), ("BYPASS", &json!(key + 1)));
+    }
     assert_eq!(app.metric("larder_cache_mismatches_total"), 1.0);
-    let other = world.serve(&[("LARDER_MEMORY_MB", "0"), ("LARDER_AUDIT_INTERVAL_MS", "0")]);
-    assert_eq!(other.warm("/wrong/2").ok()[0]["v"], 1);
+    assert_has(app.admin("/status.json").text(), "the audit found a wrong answer");
+    app.warm("/groups/1");
+
+    world.write_route("00.sql", &wrong.replace("nothing", "items"));
+    world.install();
+    assert!(app.reload());
+    assert_eq!(app.warm("/wrong/7").ok()["v"], 8);
+}
+
+#[test]
+fn a_limit_among_ties_is_no_mismatch_when_an_unseen_change_moves_the_rows() {
+    let world = World::new(ITEMS, &["-- GET /first\n-- @public\nselect id from items order by v limit 1"]);
+    let app = world.serve(&[("LARDER_AUDIT_INTERVAL_MS", "20")]);
+    let first = app.warm("/first").ok();
+    // The trigger counts this as a row that it has logged already.
+    world.db.run(
+        "select set_config('larder.noted_' || 'items'::regclass::oid, 'yes', true); update items set v = 0 where id = 1",
+    );
+    eventually("the audit replaces it", || app.get("/first").ok() != first);
+    app.warm("/first");
+    assert_eq!(app.metric("larder_cache_mismatches_total"), 0.0);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod support;
 
 mod audit;
+mod blame;
 mod browser;
 mod callers;
 mod cluster;
@@ -19,6 +20,7 @@ mod monitoring;
 mod overload;
 mod postgres_faults;
 mod postgres_setups;
+mod preconditions;
 mod recipes;
 mod redis_faults;
 mod redis_setups;
@@ -26,6 +28,7 @@ mod route_errors;
 mod route_sql;
 mod schema_changes;
 mod sentinel;
+mod sessions;
 mod upgrades;
 mod values;
 mod what_is_read;

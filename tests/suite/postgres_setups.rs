@@ -104,14 +104,7 @@ fn two_instances_work_behind_pgbouncer_in_transaction_mode_with_no_extra_setting
         "-- POST /leak\n-- @public\nselect set_config('app.x', 'leaked', false)",
     ];
     let world = World::uninstalled(&schema, &routes);
-    let config = format!(
-        "[databases]\npostgres = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {{port}}\nunix_socket_dir =\n\
-         auth_type = plain\nauth_file = users\npool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n",
-        world.postgres.port()
-    );
-    let users = format!("\"postgres\" \"{}\"\n", world.postgres.password());
-    let bouncer =
-        Tool::start("pgbouncer", &[("pgbouncer.ini", &config), ("users", &users)], &["pgbouncer.ini"]);
+    let bouncer = Tool::pgbouncer(&world.postgres, "", "default_pool_size = 3\nserver_round_robin = 1");
     let url = world.url_at(bouncer.port);
     succeeds(&mut world.command(&["install"], &[("DATABASE_URL", &url)]));
     let apps = [(); 2].map(|()| world.serve(&[("DATABASE_URL", &url)]));

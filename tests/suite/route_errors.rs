@@ -38,6 +38,8 @@ fn check_reports_every_error_at_once_with_its_place_and_a_fix() {
         ("-- GET /aa\n-- @require role == staff\nselect 1", "2:4", "`@require role = staff`"),
         ("-- GET /ab\nselect\u{a0}1", "2:7", "U+00A0"),
         ("-- GET /ac\nselect '\0'", "2:9", "U+0000"),
+        ("-- GET /ad\n---- @public\nselect 1", "2:6", "delete it"),
+        ("-- POST /ae\n-- @param x = 1\nalter table items alter v set default :x", "3:1", "no parameters"),
     ];
     let world = World::uninstalled(ITEMS, &cases.map(|(text, ..)| text));
     let report = fails(&mut world.command(&["check"], &[]));
@@ -52,7 +54,7 @@ fn check_reports_every_error_at_once_with_its_place_and_a_fix() {
         );
     }
     assert_has(&report, "3 | select 'é', items.grq\n  |             ^^^^^^^^^\n");
-    assert_has(&report, "30 errors in the route files");
+    assert_has(&report, "32 errors in the route files");
 }
 
 #[test]
@@ -111,6 +113,92 @@ fn database_errors_get_their_status_and_leak_no_text() {
         assert!(!reply.text().contains("secret"), "{}", reply.text());
     }
     assert_eq!(world.db.number("select sum(age) from secret_table"), 2);
-    app.await_log("Sold out. (SQLSTATE P0001)");
-    assert!(!app.process.log().contains("secret-hash"));
+    app.await_log("SQLSTATE P0001, function complain(text)");
+    app.await_log("SQLSTATE 23514, table secret_table, constraint secret_table_age_check");
+    assert!(!app.process.log().contains("secret-hash") && !app.process.log().contains("Sold out"));
+}
+
+#[test]
+fn a_route_that_check_passes_runs() {
+    let schema = format!(
+        "{ITEMS} create role app login password 'secret'; grant select (id), update (v) on items to app;
+        create table serials (id serial); grant insert on serials to app;
+        create function closed() returns int language plpgsql as 'begin return 1; end';
+        create procedure shut() language sql as 'select 1';
+        revoke all on routine closed, shut from public;
+        create procedure commits() language plpgsql as 'begin update items set v = 1; commit; end';
+        create procedure cannot() language plpgsql security definer as 'begin commit; end';"
+    );
+    let world = World::uninstalled(&schema, &[]);
+    let as_app = [("DATABASE_URL", &*world.url_as("app"))];
+    for (method, sql, cause) in [
+        ("GET", "select v from items", "permission denied for table items"),
+        ("POST", "delete from items where id = :id", "permission denied for table items"),
+        ("POST", "insert into serials default values", "permission denied for sequence serials_id_seq"),
+        ("GET", "select closed()", "permission denied for function closed"),
+        ("POST", "call shut()", "permission denied for procedure shut"),
+        ("POST", "truncate items", "permission denied for items"),
+        ("POST", "call cannot()", "cannot commit"),
+        ("GET", "call commits()", "commits"),
+    ] {
+        world.write_route("r.sql", &format!("-- {method} /r\n-- @public\n{sql}"));
+        assert_has(&fails(&mut world.command(&["check"], &as_app)), cause);
+    }
+    world.write_route("r.sql", "-- POST /r\n-- @public\ncall commits()");
+    assert_eq!(world.serve(&as_app).send("POST", "/r", &[], "").status, 204);
+    assert_eq!(world.db.number("select sum(v) from items"), 3);
+    let bouncer = Tool::pgbouncer(&world.postgres, "", "");
+    let pooled = [("DATABASE_URL", &*world.url_at(bouncer.port))];
+    assert_has(&fails(&mut world.command(&["check"], &pooled)), "behind a pooler");
+}
+
+#[test]
+fn no_route_file_ends_the_server_or_takes_the_previous_routes_away() {
+    const SEEDS: [&str; 5] = [
+        "-- GET /a/{x}/b/{y}\n-- @public\n-- @param q = 1\n-- @watch items.grp = :x\nselect v + :q, :y::text from items where grp = :x",
+        "-- POST /a/{x}\n-- @one\n-- @param x2 = null\nwith u as (update items set v = :x2 where id = :x returning *) table u",
+        "-- PUT /a\n-- @reads items\ninsert into items values (:body.a.b, :auth.sub, (:body ->> 'v')::int)",
+        "-- POST /a\n-- @param x = 1\nalter table items alter v set default :x",
+        "-- POST /a/{x}\nexplain select :x::int",
+    ];
+    const PIECES: &str =
+        "{ } {x} {*x} / : :x :body $1 $2 ( ) , ; ' \" -- @ \n é % call do with select create truncate";
+    let world = World::items();
+    let (app, mut rng) = (world.serve(&[]), fastrand::Rng::with_seed(7));
+    let names: Vec<String> = (0..27).map(|number| format!("p{number}")).collect();
+    let many =
+        format!("-- GET /{{{}}}\nselect concat(:{}::text)", names.join("}/{"), names.join("::text, :"));
+    for text in [&many, SEEDS[3]] {
+        world.write_route("new.sql", text);
+        assert!(!app.reload(), "{text}");
+    }
+    let pieces: Vec<&str> = PIECES.split(' ').collect();
+    let mut taken = 0;
+    for _ in 0..250 {
+        let mut words: Vec<&str> =
+            SEEDS[rng.usize(..SEEDS.len())].split_inclusive([' ', '\n', '/']).collect();
+        let (at, from) = (rng.usize(..words.len()), rng.usize(..words.len()));
+        match rng.u8(..4) {
+            0 => drop(words.remove(at)),
+            1 => words.swap(at, from),
+            2 => words.insert(at, words[from]),
+            _ => words.insert(at, pieces[rng.usize(..pieces.len())]),
+        }
+        world.write_route("new.sql", &words.concat());
+        taken += usize::from(app.reload());
+        assert!(!app.process.log().contains("panicked"), "{}", words.concat());
+        app.get("/groups/1").ok();
+    }
+    assert!(taken > 10, "{taken}");
+}
+
+#[test]
+fn each_route_that_a_migration_breaks_is_reported() {
+    let routes = ["-- GET /a\n-- @public\nselect a from t", "-- GET /b\n-- @public\nselect b from t"];
+    let world = World::new("create table t (a int, b int)", &routes);
+    let app = world.serve(&[]);
+    for column in ["a", "b"] {
+        world.db.run(&format!("alter table t drop {column}"));
+        app.await_log(&format!(r#"column \"{column}\" does not exist; run `larder check`"#));
+    }
 }

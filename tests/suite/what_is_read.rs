@@ -15,6 +15,9 @@ const FUNCTIONS: &str = "
     create function add_total(a bigint, b int) returns bigint language sql stable as 'select total()';
     create aggregate sneaky(int) (sfunc = add_total, stype = bigint);
     create operator ### (function = add_total, leftarg = bigint, rightarg = int);
+    create view offers as select * from items where '2030-01-01' > ('now'::text)::timestamptz;
+    create view todays as select * from items where '2030-01-01' > ('today'::varchar)::date;
+    create view labelled as select 'now'::text as label;
     create extension file_fdw; create server files foreign data wrapper file_fdw;
     create foreign table outside (n int) server files options (filename '/dev/null');";
 
@@ -55,6 +58,9 @@ fn check_says_what_each_route_watches_or_why_it_is_not_cached() {
         ("select now()", "not cached: now() depends on more than tables"),
         ("select current_date", "not cached: it reads the clock"),
         ("select 'now'::timestamptz", "not cached: it reads the clock"),
+        ("table offers", "not cached: it reads the clock"),
+        ("table todays", "not cached: it reads the clock"),
+        ("table labelled", "cached; watches no table"),
         ("select age(date '2000-01-01')", "not cached"),
         ("select random()", "not cached: random() is volatile"),
         ("select current_setting('work_mem')", "not cached"),
@@ -152,4 +158,14 @@ fn a_function_that_is_wrongly_immutable_is_not_frozen_in_a_prepared_statement() 
             "update items set v = v + 1",
         );
     }
+}
+
+#[test]
+fn a_policy_that_spells_the_clock_as_old_dumps_do_reads_it() {
+    let schema = format!(
+        "{ITEMS} create role app; grant select on items to app; alter table items enable row level security;
+        create policy running on items using ('2030-01-01' > ('now'::text)::timestamptz)"
+    );
+    let world = World::new(&schema, &[BY_GROUP]);
+    assert_has(&succeeds(&mut world.command(&["check", "--role", "app"], &[])), "it reads the clock");
 }

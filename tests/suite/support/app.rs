@@ -111,6 +111,18 @@ impl App {
         eventually(&format!("the log has {part:?}"), || self.process.log().contains(part));
     }
 
+    /// Sends SIGHUP, and says whether the new routes were taken.
+    #[track_caller]
+    pub fn reload(&self) -> bool {
+        let counts = || {
+            ["reloaded the routes", "routes keep serving"].map(|it| self.process.log().matches(it).count())
+        };
+        let before = counts();
+        self.process.signal(Signal::SIGHUP);
+        eventually("it has reloaded", || counts() != before);
+        counts()[0] > before[0]
+    }
+
     pub fn resident_megabytes(&self) -> f64 {
         let ps = succeeds(Command::new("ps").args(["-o", "rss=", "-p", &self.process.id().to_string()]));
         ps.trim().parse::<f64>().unwrap() / 1024.0

@@ -51,6 +51,17 @@ impl Tool {
         Self::start("nginx", &[("nginx.conf", &config)], &["-e", "stderr", "-c", "{folder}/nginx.conf"])
     }
 
+    /// In transaction mode, before `postgres`. `database` ends the database's line, and `settings` the file.
+    pub fn pgbouncer(postgres: &Postgres, database: &str, settings: &str) -> Self {
+        let config = format!(
+            "[databases]\npostgres = host=127.0.0.1 port={} {database}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
+             listen_port = {{port}}\nunix_socket_dir =\nauth_type = plain\nauth_file = users\npool_mode = transaction\n{settings}\n",
+            postgres.port()
+        );
+        let users = format!("\"postgres\" \"{}\"\n", postgres.password());
+        Self::start("pgbouncer", &[("pgbouncer.ini", &config), ("users", &users)], &["pgbouncer.ini"])
+    }
+
     pub fn url(&self, path: &str) -> String {
         format!("http://127.0.0.1:{}{path}", self.port)
     }

@@ -1,0 +1,130 @@
+//! Finds what would fail every request, as far as Postgres can tell without running the statement.
+
+use std::collections::BTreeSet;
+
+use tokio_postgres::types::Type;
+
+use super::facts::Facts;
+use super::{Finding, Flaw, Inspector, Stop, Subject};
+use crate::postgres::base_type;
+use crate::postgres::lexer::{self, Kind, Token, quote_name};
+
+/// The procedures that the name $1 can stand for.
+const PROCEDURES: &str = "select case when l.lanname = 'plpgsql' then p.prosrc else '' end, \
+       p.prosecdef or p.proconfig is not null, has_function_privilege(p.oid, 'execute') \
+     from parse_ident($1) as parts, pg_proc p join pg_language l on l.oid = p.prolang \
+     where p.prokind = 'p' and p.proname = parts[cardinality(parts)]::name and case cardinality(parts) \
+       when 1 then pg_function_is_visible(p.oid) else p.pronamespace = to_regnamespace(quote_ident(parts[1])) end";
+const MAY_TRUNCATE: &str = "select has_table_privilege($1, 'truncate')";
+const MAY_REFRESH: &str = "select pg_has_role(relowner, 'usage') or case \
+       when current_setting('server_version_num')::int >= 170000 then has_table_privilege(oid, 'maintain') else false end \
+     from pg_class where oid = $1::regclass";
+const CLOSED_SEQUENCES: &str = "select oid::regclass::text from unnest($1) as oid where not has_sequence_privilege(oid, 'usage, update')";
+
+impl Inspector {
+    pub(super) async fn check_that_it_runs(
+        &mut self,
+        sql: &str,
+        subject: &Subject,
+        facts: &Facts,
+        finding: &mut Finding,
+    ) -> Result<(), Stop> {
+        if facts.is_utility {
+            return self.check_utility(sql, finding).await;
+        }
+        let sequences = Vec::from_iter(facts.sequences.iter().copied());
+        if !sequences.is_empty()
+            && let Some(row) = self.ask(CLOSED_SEQUENCES, &[(&sequences, Type::OID_ARRAY)]).await?.first()
+        {
+            return Err(denied(&format!("sequence {}", row.get::<_, &str>(0))));
+        }
+        let sent = subject.wrapped.as_deref().filter(|_| !finding.columns.is_empty()).unwrap_or(sql);
+        match self.try_statement(&explain(sent, &finding.parameters)).await {
+            // Other errors may come from the data, or from the nulls that stand in for values.
+            Err(Stop::Flaw(Flaw::Sql(error))) if ["42", "0A"].contains(&&error.code().code()[..2]) => {
+                Err(Stop::Flaw(Flaw::CannotRun(error.message().to_owned(), error.hint().map(str::to_owned))))
+            }
+            Err(Stop::Failure(failure)) => Err(Stop::Failure(failure)),
+            _ => Ok(()),
+        }
+    }
+
+    async fn check_utility(&mut self, sql: &str, finding: &mut Finding) -> Result<(), Stop> {
+        let tokens: Vec<Token<'_>> = lexer::code(sql).collect();
+        finding.writes = !tokens[0].is(&["show", "explain", "call", "do"]);
+        finding.needs_no_transaction = cannot_be_in_a_transaction(&tokens);
+        for (keyword, question) in [("truncate", MAY_TRUNCATE), ("refresh", MAY_REFRESH)] {
+            const NOT_NAMES: &[&str] = &["table", "only", "materialized", "view", "concurrently"];
+            for item in tokens[1..].split(|token| token.is(&[","])).filter(|_| tokens[0].is(&[keyword])) {
+                let name = leading_name(&item[item.iter().take_while(|token| token.is(NOT_NAMES)).count()..]);
+                let rows = self.ask(question, &[(&name, Type::TEXT)]).await?;
+                if rows.iter().any(|row| !row.get::<_, bool>(0)) {
+                    return Err(denied(&name));
+                }
+            }
+        }
+
+        let block = tokens.iter().find(|token| token.kind == Kind::String).filter(|_| tokens[0].is(&["do"]));
+        let mut sources = vec![(block.map_or(sql, Token::contents).to_owned(), false)];
+        let mut seen = BTreeSet::new();
+        while let Some((source, is_atomic)) = sources.pop() {
+            let tokens: Vec<Token<'_>> = lexer::code(&source).collect();
+            if tokens.windows(2).any(|pair| pair[0].is(&["commit", "rollback"]) && pair[1].is(&[";", "and"]))
+            {
+                finding.needs_no_transaction = true;
+                if is_atomic {
+                    let reason =
+                        "a procedure with SECURITY DEFINER or a SET clause cannot commit or roll back";
+                    return Err(Stop::Flaw(Flaw::CannotRun(reason.into(), None)));
+                }
+            }
+            for at in (0..tokens.len()).filter(|&at| tokens[at].is(&["call"])) {
+                let name = leading_name(&tokens[at + 1..]);
+                if name.is_empty() || !seen.insert(name.clone()) {
+                    continue;
+                }
+                let rows = self.ask(PROCEDURES, &[(&name, Type::TEXT)]).await?;
+                if seen.len() == 1 && !rows.is_empty() && rows.iter().all(|row| !row.get::<_, bool>(2)) {
+                    return Err(denied(&format!("procedure {name}")));
+                }
+                sources.extend(rows.iter().map(|row| (row.get(0), is_atomic || row.get(1))));
+            }
+        }
+        if finding.needs_no_transaction && self.wraps_writes {
+            return Err(Stop::Flaw(Flaw::CannotRun(
+                "this statement cannot run inside a transaction, and behind a pooler or a login trigger each request needs one".into(),
+                Some("remove its COMMIT, or serve it from an instance that connects directly".into()),
+            )));
+        }
+        Ok(())
+    }
+}
+
+fn denied(object: &str) -> Stop {
+    Stop::Flaw(Flaw::CannotRun(format!("permission denied for {object}"), None))
+}
+
+/// Plans the statement and checks its rights. The plan is generic, so the nulls fold nothing away.
+fn explain(sql: &str, parameters: &[Type]) -> String {
+    let name = format!("larder_{:x}", fastrand::u64(..));
+    let list = |item: fn(&Type) -> String| match parameters {
+        [] => String::new(),
+        _ => format!("({})", parameters.iter().map(base_type).map(item).collect::<Vec<_>>().join(", ")),
+    };
+    let types = list(|kind| format!("{}.{}", quote_name(kind.schema()), quote_name(kind.name())));
+    format!("prepare {name}{types} as {sql}\n; explain execute {name}{}", list(|_| "null".into()))
+}
+
+fn cannot_be_in_a_transaction(tokens: &[Token<'_>]) -> bool {
+    tokens[0].is(&["vacuum"])
+        || !tokens[0].is(&["refresh"]) && tokens.iter().any(|token| token.is(&["concurrently"]))
+        || tokens.get(1).is_some_and(|object| object.is(&["database", "tablespace", "system"]))
+}
+
+/// The name, with any schema, that the tokens begin with.
+fn leading_name(tokens: &[Token<'_>]) -> String {
+    let fits = |&(place, token): &(usize, &Token<'_>)| {
+        if place % 2 == 0 { token.name().is_some() } else { token.is(&["."]) }
+    };
+    tokens.iter().enumerate().take_while(fits).map(|(_, token)| token.text).collect()
+}

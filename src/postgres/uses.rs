@@ -1,0 +1,36 @@
+//! What a statement does with a parameter.
+
+use std::ops::BitOr;
+
+/// A set of uses. It is empty for a parameter that is only compared, which cannot fail.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Uses(u8);
+
+impl Uses {
+    /// It is stored, returned, or handed to a subquery or a user's function, which may do anything with it.
+    pub const PASSED: Self = Self(1);
+    /// It goes into a built-in function, an operator or a cast.
+    pub const COMPUTED: Self = Self(2);
+    pub const DIVISOR: Self = Self(4);
+    /// It goes into LIMIT or OFFSET.
+    pub const COUNT: Self = Self(8);
+    /// It goes into LIKE or a regular expression.
+    pub const PATTERN: Self = Self(16);
+
+    /// Whether it has any of `others`.
+    pub fn has(self, others: Self) -> bool {
+        self.0 & others.0 != 0
+    }
+
+    pub fn without(self, others: Self) -> Self {
+        Self(self.0 & !others.0)
+    }
+}
+
+impl BitOr for Uses {
+    type Output = Self;
+
+    fn bitor(self, others: Self) -> Self {
+        Self(self.0 | others.0)
+    }
+}
