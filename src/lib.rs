@@ -32,19 +32,24 @@
 
 #![warn(missing_docs)]
 
+mod body;
 mod cache;
 mod changes;
 mod clock;
 mod endpoint;
 mod engine;
+mod error;
 mod http;
 mod inspect;
+mod install;
+mod library;
 mod metrics;
 mod postgres;
 mod redis;
 mod routes;
 mod server;
 mod settings;
+mod url;
 
 // For the binary, the tests and the benchmark. They are not part of the API.
 #[doc(hidden)]
@@ -53,7 +58,8 @@ pub mod cli;
 pub mod local;
 
 pub use endpoint::{Endpoint, EndpointBuilder, Key, LoadError};
-pub use engine::{Error, Larder};
+pub use error::Error;
+pub use library::Larder;
 pub use settings::Settings;
 pub use tokio_postgres;
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, value_parser};
 
-use crate::Error;
+use crate::error::Error;
 
 /// Where Postgres and Redis are, and how much of them to use.
 ///

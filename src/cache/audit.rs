@@ -1,51 +1,49 @@
-//! Compares a hit with Postgres, to catch what the marks cannot: a wrong `@watch` or `@reads`.
+//! Compares a hit with its source, to catch what the marks cannot: a wrong `@watch` or `@reads`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
+use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use tracing::error;
 
-use super::Entry;
-use super::load::Job;
+use super::entry::Entry;
+use super::load::KeyLoader;
+use crate::changes::Feed;
 use crate::clock::Moment;
+use crate::metrics::Metrics;
 
 /// Deeper than this, JSON is compared as text.
 const DEEPEST: usize = 64;
 
-impl Job {
-    pub async fn audit(self, served: Arc<Entry>) {
-        let Some(first) = self.reload().await else { return };
-        self.cache.metrics.audits.inc();
-        if same_content(&served, &first).await {
+pub async fn audit(loader: KeyLoader, served: Arc<Entry>, feed: Arc<Feed>, metrics: Arc<Metrics>) {
+    let reload = async || {
+        let result = loader.load(Moment::now(), true, &Mutex::default()).await;
+        result.entry.ok().filter(|_| result.may_be_kept)
+    };
+    let Some(first) = reload().await else { return };
+    metrics.audits.inc();
+    if same_content(&served, &first).await {
+        return;
+    }
+    // A statement that disagrees with itself, such as LIMIT with no ORDER BY, proves nothing.
+    let Some(second) = reload().await else { return };
+    // The difference may be a commit that the feed had not seen yet.
+    let (rules, now) = (&loader.rules, Moment::now());
+    if same_content(&first, &second).await && feed.catch_up(now, now).await && rules.is_unchanged(&served) {
+        loader.keep_in_background(&second);
+        if rules.is_order_open && row_count(&served) == row_count(&second) {
             return;
         }
-        // A statement that disagrees with itself, such as LIMIT with no ORDER BY, proves nothing.
-        let Some(second) = self.reload().await else { return };
-        // The difference may be a commit that the feed had not seen yet.
-        if same_content(&first, &second).await
-            && self.cache.feed.catch_up(Moment::now()).await
-            && self.scope.is_unchanged(&served)
-        {
-            self.keep_in_background(&second);
-            if self.scope.is_order_open && row_count(&served) == row_count(&second) {
-                return;
-            }
-            self.cache.metrics.mismatches.inc();
-            if !self.scope.is_distrusted.swap(true, SeqCst) {
-                error!(
-                    route = self.scope.name,
-                    "a cached answer was wrong, so the route is not cached until it is reloaded; check @watch and @reads"
-                );
-            }
+        metrics.mismatches.inc();
+        if !rules.is_distrusted.swap(true, SeqCst) {
+            error!(
+                route = rules.name,
+                "a cached answer was wrong, so the route is not cached until it is reloaded; check @watch and @reads"
+            );
         }
-    }
-
-    async fn reload(&self) -> Option<Arc<Entry>> {
-        let landing = self.load(Moment::now(), false).await;
-        landing.result.ok().filter(|_| landing.may_be_kept)
     }
 }
 
@@ -54,14 +52,14 @@ fn row_count(entry: &Entry) -> Option<usize> {
     entry
         .body
         .as_ref()
-        .map(|body| serde_json::from_slice::<Vec<IgnoredAny>>(body.json()).map_or(0, |rows| rows.len()))
+        .map(|body| serde_json::from_slice::<Vec<IgnoredAny>>(&body.json()).map_or(0, |rows| rows.len()))
 }
 
 /// Equal but for the order of rows, at any depth.
 async fn same_content(a: &Entry, b: &Entry) -> bool {
     match (&a.body, &b.body) {
         (Some(a), Some(b)) if a.digest != b.digest => {
-            let pair = [a.json().clone(), b.json().clone()];
+            let pair = [a.json(), b.json()];
             let compare = move || {
                 let [a, b] =
                     pair.each_ref().map(|json| serde_json::from_slice(json).map(|json| shape(json, 0)).ok());

@@ -1,11 +1,12 @@
 //! A cached value, and its form in Redis.
 
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::{Body, Encoding, Key};
+use super::key::EntryKey;
+use crate::body::{Body, Encoding};
 use crate::changes::Tags;
 use crate::clock::Moment;
 
@@ -16,21 +17,31 @@ const ABSENT: u32 = u32::MAX;
 pub struct Entry {
     /// `None` when there is no such thing.
     pub body: Option<Body>,
-    /// The position that was published before its query was sent.
+    /// The position that was published before its source began to read.
     pub(super) stamp: i64,
     pub(super) tags: Tags,
-    /// A moment before its query was sent.
+    /// A moment before its source began to read.
     pub(super) loaded_at: Moment,
     pub(super) life: Duration,
     /// The Redis link through which it was last stored or found, or 0.
     pub(super) shared_through: AtomicU64,
     pub(super) is_being_refreshed: AtomicBool,
+    pub(super) shrunk_at: Moment,
 }
 
 impl Entry {
     pub(super) fn new(body: Option<Body>, stamp: i64, tags: Tags, loaded_at: Moment, life: Duration) -> Self {
         let (shared_through, is_being_refreshed) = Default::default();
-        Self { body, stamp, tags, loaded_at, life, shared_through, is_being_refreshed }
+        Self { body, stamp, tags, loaded_at, life, shared_through, is_being_refreshed, shrunk_at: Moment::EARLIEST }
+    }
+
+    /// The same entry in less memory, if its body can [shrink](Body::shrunk).
+    pub(super) fn shrunk(&self) -> Option<Self> {
+        let body = self.body.as_ref()?.shrunk()?;
+        let mut shrunk = Self::new(Some(body), self.stamp, self.tags.clone(), self.loaded_at, self.life);
+        shrunk.shrunk_at = Moment::now();
+        shrunk.shared_through.store(self.shared_through.load(Relaxed), Relaxed);
+        Some(shrunk)
     }
 
     pub(super) fn expires_at(&self) -> Moment {
@@ -43,7 +54,7 @@ impl Entry {
     }
 
     pub(super) fn can_be_kept(&self) -> bool {
-        self.body.as_ref().is_none_or(|body| body.json().len() <= LARGEST_BODY)
+        self.body.as_ref().is_none_or(|body| body.length() <= LARGEST_BODY)
     }
 
     pub(super) fn size(&self) -> usize {
@@ -51,7 +62,7 @@ impl Entry {
     }
 
     /// A checksum, the key, then the fields. `loaded_at` is given on the clock that instances share.
-    pub(super) fn encode(&self, key: &Key, loaded_at: i64) -> Vec<u8> {
+    pub(super) fn encode(&self, key: &EntryKey, loaded_at: i64) -> Vec<u8> {
         let mut out = Vec::with_capacity(self.size() + 100);
         out.put_u32(0);
         out.put_slice(&key.0);
@@ -62,7 +73,7 @@ impl Entry {
         self.tags.iter().flatten().for_each(|&tag| out.put_i64(tag));
         if let Some(body) = &self.body {
             out.put_slice(&body.digest);
-            for form in Encoding::ALL.map(|encoding| body.form(encoding)) {
+            for form in [Some(&body.json()), body.form(Encoding::Gzip), body.form(Encoding::Brotli)] {
                 out.put_u32(form.map_or(ABSENT, |form| form.len() as u32));
                 out.put_slice(form.map_or(&[], |form| form));
             }
@@ -73,7 +84,11 @@ impl Entry {
     }
 
     /// `None` unless the bytes are a whole entry that was stored under this key.
-    pub(super) fn decode(key: &Key, mut bytes: Bytes, to_moment: impl FnOnce(i64) -> Moment) -> Option<Self> {
+    pub(super) fn decode(
+        key: &EntryKey,
+        mut bytes: Bytes,
+        to_moment: impl FnOnce(i64) -> Moment,
+    ) -> Option<Self> {
         fn take(bytes: &mut Bytes, length: usize) -> Option<Bytes> {
             (length <= bytes.len()).then(|| bytes.split_to(length))
         }
@@ -108,7 +123,7 @@ mod tests {
 
     use super::*;
 
-    const KEY: Key = Key([1; 32]);
+    const KEY: EntryKey = EntryKey([1; 32]);
 
     fn encoded() -> impl Strategy<Value = Vec<u8>> {
         let form = || prop::option::of(any::<Vec<u8>>().prop_map(Bytes::from));
@@ -127,7 +142,7 @@ mod tests {
         #[test]
         fn an_entry_comes_back_whole_under_its_own_key_only(bytes in encoded()) {
             prop_assert_eq!(Entry::decode(&KEY, bytes.clone().into(), Moment).unwrap().encode(&KEY, 5), bytes.clone());
-            prop_assert!(Entry::decode(&Key([2; 32]), bytes.into(), Moment).is_none());
+            prop_assert!(Entry::decode(&EntryKey([2; 32]), bytes.into(), Moment).is_none());
         }
 
         #[test]

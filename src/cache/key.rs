@@ -2,16 +2,15 @@
 
 use std::hash::{Hash, Hasher};
 
-use crate::changes::{Era, Versions};
-use crate::postgres::Text;
+use serde::Serialize;
 
 /// Holds the version of the entry format, so that releases which differ never read each other's entries.
-const PREFIX: &[u8; 9] = b"larder:1:";
+const PREFIX: &[u8; 9] = b"larder:2:";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Key(pub [u8; 32]);
+pub struct EntryKey(pub [u8; 32]);
 
-impl Key {
+impl EntryKey {
     /// The key in Redis.
     pub fn name(&self) -> [u8; PREFIX.len() + 64] {
         let mut name = [0; _];
@@ -21,33 +20,32 @@ impl Key {
     }
 }
 
-impl Hash for Key {
+impl Hash for EntryKey {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         hasher.write(&self.0[..8]);
     }
 }
 
-/// The keys of one statement, on one schema, in one era of one database.
+/// The keys of one route.
 pub struct KeySpace([u8; 32]);
 
 impl KeySpace {
-    /// `definition` is everything else that decides what an entry holds and how it is judged.
-    pub fn new(era: &Era, versions: &Versions, definition: &[&str]) -> Self {
-        let mut hasher = blake3::Hasher::new();
-        for part in [&era.origin, era.epoch.as_deref().unwrap_or_default()].iter().chain(definition) {
-            hasher.update(&part.len().to_le_bytes()).update(part.as_bytes());
-        }
-        versions.hash_into(&mut hasher);
-        Self(hasher.finalize().into())
+    /// `identity` is everything but a request that decides what an entry holds and how it is judged.
+    pub fn new(identity: &impl Serialize) -> Self {
+        Self(blake3::hash(&serde_json::to_vec(identity).expect("it is plain data")).into())
     }
 
-    pub fn key(&self, caller: Option<&str>, values: &[Text]) -> Key {
+    pub fn key<'a>(
+        &self,
+        caller: Option<&'a str>,
+        values: impl Iterator<Item = Option<&'a str>>,
+    ) -> EntryKey {
         let mut input = Vec::with_capacity(128);
-        for part in [caller].into_iter().chain(values.iter().map(|value| value.0.as_deref())) {
+        for part in [caller].into_iter().chain(values) {
             input.extend_from_slice(&part.map_or(u32::MAX, |text| text.len() as u32).to_le_bytes());
             input.extend_from_slice(part.unwrap_or_default().as_bytes());
         }
-        Key(blake3::keyed_hash(&self.0, &input).into())
+        EntryKey(blake3::keyed_hash(&self.0, &input).into())
     }
 }
 
@@ -68,7 +66,7 @@ mod tests {
         #[test]
         fn keys_are_equal_exactly_when_caller_and_values_are(requests in prop::collection::vec(request(), 30)) {
             let key = |(caller, values): &(Option<String>, Vec<Option<String>>)| {
-                KeySpace([7; 32]).key(caller.as_deref(), &values.iter().cloned().map(Text).collect::<Vec<_>>())
+                KeySpace([7; 32]).key(caller.as_deref(), values.iter().map(Option::as_deref))
             };
             for (a, b) in requests.iter().flat_map(|a| requests.iter().map(move |b| (a, b))) {
                 prop_assert_eq!(key(a) == key(b), a == b);

@@ -1,269 +1,194 @@
-//! One request's way through the tiers.
+//! One request's way through the tiers: it gathers the facts, and takes the steps that they lead to.
 
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use super::load::{Job, Landing};
-use super::{Body, Cache, Encoding, Entry, Key, Scope, Source};
+use super::Cache;
+use super::decision::{
+    Bypass, CopyState, Facts, FeedState, Outcome, RedisState, RouteState, Step, Tier, next_step,
+};
+use super::entry::Entry;
+use super::key::EntryKey;
+use super::load::KeyLoader;
+use super::rules::Rules;
+use super::sharing::{Need, share_load};
+use super::source::{ErrorKind, Source, SourceError};
+use crate::body::Encoding;
 use crate::clock::Moment;
-use crate::postgres::Failure;
-use crate::redis::{Availability, Link};
-
-/// A shared load ends by the query timeout. This lets its own verdict arrive first.
-const LOAD_GRACE: Duration = Duration::from_millis(50);
+use crate::redis::Availability;
 
 #[derive(Clone, Copy)]
-pub struct Ask {
-    pub key: Key,
+pub struct Request {
+    pub key: EntryKey,
     pub arrived: Moment,
-    /// Whether the answer must be as current as a direct query, whatever the route allows.
-    pub confirm: bool,
+    /// Whether the answer must be as current as a direct load, whatever the route allows.
+    pub must_confirm: bool,
     pub encoding: Encoding,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Outcome {
-    Hit(Tier),
-    /// Redis had no fresh entry. It has been loaded, or taken from memory, and stored.
-    Miss,
-    Bypass(Bypass),
-    /// Postgres is unreachable, and this is the last copy.
-    Stale,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Tier {
-    Memory,
-    Redis,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Bypass {
-    BreakerOpen,
-    RedisFailed,
-    FeedLate,
-    /// The route's changes cannot be followed at present.
-    Unwatched,
-}
-
-type Answer = (Result<Arc<Entry>, Failure>, Outcome);
+type Answer = Result<(Arc<Entry>, Outcome), SourceError>;
 
 impl Cache {
     /// A hit in memory that needs no waiting. `source` is called only for background work.
     pub fn hit(
-        self: &Arc<Self>,
-        scope: &Arc<Scope>,
-        ask: &Ask,
+        &self,
+        rules: &Arc<Rules>,
+        request: &Request,
         source: impl FnOnce() -> Rc<dyn Source>,
     ) -> Option<Arc<Entry>> {
-        let since = ask.arrived - scope.bound;
-        if ask.confirm || !self.feed.has_seen(since) {
-            return None;
-        }
-        let entry = self.memory.get(&ask.key)?;
-        let is_shared = match self.redis.with_link(|| ask.key.name(), |link| link.id) {
-            Availability::Absent => true,
-            Availability::Down => false,
-            Availability::Up(link) => entry.shared_through.load(Relaxed) == link,
-        };
-        let is_ready = entry.body.as_ref().is_none_or(|body| body.is_ready_for(ask.encoding));
-        if !(is_shared && is_ready && scope.is_fresh(&entry, since, ask.arrived)) {
+        let (facts, copy) = Read::new(self, rules, request).facts();
+        let entry =
+            copy.filter(|entry| entry.body.as_ref().is_none_or(|body| body.is_ready_for(request.encoding)))?;
+        if next_step(facts) != Step::Answer(Outcome::Hit(Tier::Memory)) {
             return None;
         }
         self.metrics.memory_hits.inc();
-        self.tend(scope, &entry, ask.arrived, || self.job(scope, ask, source()));
+        self.refresh_or_audit_if_due(rules, &entry, request.arrived, || {
+            self.loader(rules, request, source())
+        });
         Some(entry)
     }
 
     /// Any read. The entry's body is ready for the encoding that was asked for.
-    pub async fn read(self: &Arc<Self>, scope: &Arc<Scope>, ask: Ask, source: Rc<dyn Source>) -> Answer {
-        let mut read = Read {
-            job: self.job(scope, &ask, source),
-            arrived: ask.arrived,
-            since: if ask.confirm { ask.arrived } else { ask.arrived - scope.bound },
-            redis: self.redis.with_link(|| ask.key.name(), Arc::clone),
-            redis_failed: false,
-            in_redis: None,
-        };
-        let (mut result, mut outcome) = read.current().await;
-        if let Err(failure) = &result
-            && let Some(entry) = read.last_copy(failure).await
-        {
-            (result, outcome) = (Ok(entry), Outcome::Stale);
-        }
-
-        let Ok(entry) = &result else { return (result, outcome) };
+    pub async fn read(&self, rules: &Arc<Rules>, request: &Request, source: Rc<dyn Source>) -> Answer {
+        let loader = self.loader(rules, request, source);
+        let (entry, outcome) = Read::new(self, rules, request).run(&loader).await?;
         if let Outcome::Hit(tier) = outcome {
             if tier == Tier::Memory { &self.metrics.memory_hits } else { &self.metrics.redis_hits }.inc();
         }
-        if !matches!(outcome, Outcome::Stale | Outcome::Bypass(Bypass::FeedLate | Bypass::Unwatched)) {
-            self.tend(scope, entry, ask.arrived, || read.job.clone());
+        let is_kept =
+            !matches!(outcome, Outcome::Stale | Outcome::Bypass(Bypass::FeedLate | Bypass::Unwatched));
+        if is_kept {
+            self.refresh_or_audit_if_due(rules, &entry, request.arrived, || loader.clone());
         }
-        if let Some(body) = entry.body.as_ref().filter(|body| !body.is_ready_for(ask.encoding))
-            && body.prepare(ask.encoding).await
-            && matches!(outcome, Outcome::Hit(_) | Outcome::Miss | Outcome::Bypass(Bypass::BreakerOpen))
-            && scope.is_unchanged(entry)
-        {
-            read.job.keep_in_background(entry);
-        }
-        (result, outcome)
-    }
-
-    /// Loads the key's entry again and stores it, unless memory has it with this content.
-    pub async fn replace(
-        self: &Arc<Self>,
-        scope: &Arc<Scope>,
-        ask: &Ask,
-        source: Rc<dyn Source>,
-        current: Option<&Body>,
-    ) {
-        let digest = |body: Option<&Body>| body.map(|body| body.digest);
-        if self.memory.get(&ask.key).is_none_or(|entry| digest(entry.body.as_ref()) != digest(current)) {
-            let (job, now) = (self.job(scope, ask, source), Moment::now());
-            let ticket = self.loads.ticket(ask.key);
-            while job.share_load(&ticket, |landing| landing.began >= now).await.began < now {}
-        }
-    }
-
-    fn job(self: &Arc<Self>, scope: &Arc<Scope>, ask: &Ask, source: Rc<dyn Source>) -> Job {
-        Job { cache: self.clone(), scope: scope.clone(), key: ask.key, encoding: ask.encoding, source }
-    }
-
-    /// Starts a refresh or an audit of an entry that was served, if one is due and Postgres has room.
-    fn tend(&self, scope: &Scope, entry: &Arc<Entry>, now: Moment, job: impl FnOnce() -> Job) {
-        if entry.is_due(now) {
-            if self.database.has_room() && !entry.is_being_refreshed.swap(true, Relaxed) {
-                actix::spawn(job().refresh());
+        if let Some(body) = entry.body.as_ref().filter(|body| !body.is_ready_for(request.encoding)) {
+            let was_shrunk = body.form(Encoding::Identity).is_none();
+            // The entry has grown, so it is weighed again. Other instances get a new encoding too.
+            match body.prepare(request.encoding).await && is_kept && rules.is_unchanged(&entry) {
+                true if was_shrunk => self.tiers.memory.insert(request.key, &entry),
+                true => loader.keep_in_background(&entry),
+                false => {}
             }
-        } else if !scope.is_timed
-            && now.since(entry.loaded_at) > self.audit_interval
-            && self.next_audit.take_turn(now, self.audit_interval)
-            && self.database.has_room()
-        {
-            actix::spawn(job().audit(entry.clone()));
         }
+        Ok((entry, outcome))
     }
 }
 
-struct Read {
-    job: Job,
-    arrived: Moment,
+/// What one request has done so far.
+struct Read<'a> {
+    cache: &'a Cache,
+    rules: &'a Rules,
+    request: &'a Request,
+    feed_is_late: bool,
+    /// What Redis had, once it has been asked. It is an error if the call failed.
+    in_redis: Option<Result<Option<Arc<Entry>>, ()>>,
+    /// The error of a load for which the last copy may stand in.
+    outage: Option<SourceError>,
+}
+
+impl<'a> Read<'a> {
+    fn new(cache: &'a Cache, rules: &'a Rules, request: &'a Request) -> Self {
+        Self { cache, rules, request, feed_is_late: false, in_redis: None, outage: None }
+    }
+
     /// The answer must reflect every commit before this.
-    since: Moment,
-    redis: Availability<Arc<Link>>,
-    redis_failed: bool,
-    /// What Redis had, once it has been asked.
-    in_redis: Option<Option<Arc<Entry>>>,
-}
+    fn since(&self) -> Moment {
+        let Request { arrived, must_confirm, .. } = *self.request;
+        if must_confirm { arrived } else { arrived - self.rules.bound }
+    }
 
-impl Read {
-    async fn current(&mut self) -> Answer {
-        let (cache, key) = (self.job.cache.clone(), self.job.key);
-        if let Err(reason) = self.catch_up().await {
-            return (Box::pin(self.job.load_unkept(self.arrived)).await, Outcome::Bypass(reason));
-        }
-        let copy = self.fresh_copy();
-        match (&copy, &self.redis) {
-            (Some(copy), Availability::Up(link)) if copy.shared_through.load(Relaxed) != link.id => {}
-            (Some(copy), _) => return (Ok(copy.clone()), self.or_bypass(Outcome::Hit(Tier::Memory))),
-            (None, _) => {}
-        }
+    /// The facts, and the copy that they speak of. The feed is read first, so the marks are no older.
+    fn facts(&self) -> (Facts, Option<Arc<Entry>>) {
+        let (Cache { feed, tiers, .. }, Request { key, arrived, must_confirm, .. }) =
+            (self.cache, *self.request);
+        let feed_state = match () {
+            () if self.feed_is_late => FeedState::Late,
+            () if feed.has_seen(arrived) => FeedState::Confirmed,
+            () if feed.has_seen(self.since()) => FeedState::Current,
+            () => FeedState::Behind,
+        };
+        let route = match () {
+            () if self.outage.is_some() => RouteState::Unreachable,
+            () if self.rules.is_watched() => RouteState::Watched,
+            () => RouteState::Unwatched,
+        };
+        let link = tiers.with_link(&key, |link| link.id);
+        let redis = match (&self.in_redis, &link) {
+            (Some(Ok(_)), _) => RedisState::Asked,
+            (Some(Err(())), _) => RedisState::Failed,
+            (None, Availability::Up(_)) => RedisState::Up,
+            (None, Availability::Down) => RedisState::BreakerOpen,
+            (None, Availability::Absent) => RedisState::Absent,
+        };
 
-        let ticket = cache.loads.ticket(key);
-        if let Availability::Up(link) = &self.redis {
-            match self.job.look_up(link).await {
-                Ok(Some(entry)) if self.is_fresh(&entry) => {
-                    cache.memory.insert(key, &entry);
-                    return (Ok(entry), Outcome::Hit(Tier::Redis));
+        let may_serve = |entry: &Arc<Entry>| match self.outage {
+            Some(_) => self.rules.may_serve_stale(entry, feed.seen(), Moment::now()),
+            None => self.rules.is_fresh(entry, self.since(), arrived),
+        };
+        let (copy, entry) = match &self.in_redis {
+            Some(Ok(Some(entry))) if may_serve(entry) => (CopyState::Redis, Some(entry.clone())),
+            _ => match (tiers.memory.get(&key).filter(may_serve), link) {
+                (None, _) => (CopyState::Nowhere, None),
+                (Some(entry), Availability::Up(link)) if entry.shared_through.load(Relaxed) == link => {
+                    (CopyState::Both, Some(entry))
                 }
-                Ok(outdated) => self.in_redis = Some(outdated),
-                Err(_) => {
-                    (self.redis, self.redis_failed, self.in_redis) = (Availability::Down, true, Some(None));
-                    if let Err(reason) = self.catch_up().await {
-                        return (Box::pin(self.job.load_unkept(self.arrived)).await, Outcome::Bypass(reason));
+                (entry, _) => (CopyState::Memory, entry),
+            },
+        };
+        (Facts { feed: feed_state, redis, copy, route, must_confirm }, entry)
+    }
+
+    async fn run(mut self, loader: &KeyLoader) -> Answer {
+        let (Cache { feed, tiers, loads, .. }, Request { key, arrived, .. }) = (self.cache, *self.request);
+        let mut slot = None;
+        loop {
+            let (facts, copy) = self.facts();
+            let copy = || copy.expect("the facts speak of a copy");
+            let (need, outcome) = match next_step(facts) {
+                step @ (Step::AwaitPoll | Step::AwaitNewPoll) => {
+                    let moment = if step == Step::AwaitPoll { self.since() } else { arrived };
+                    self.feed_is_late = !feed.catch_up(moment, arrived).await;
+                    continue;
+                }
+                Step::AskRedis => {
+                    slot.get_or_insert_with(|| loads.hold(key));
+                    self.in_redis = Some(tiers.fetch(key).await.map_err(drop));
+                    continue;
+                }
+                Step::Answer(outcome) => {
+                    let entry = copy();
+                    if outcome == Outcome::Hit(Tier::Redis) {
+                        tiers.memory.insert(key, &entry);
                     }
+                    return Ok((entry, outcome));
                 }
-            }
-            // After an outage this fills Redis again with no query.
-            if let Some(copy) = self.fresh_copy() {
-                if matches!(&self.redis, Availability::Up(link) if copy.shared_through.load(Relaxed) != link.id)
-                {
-                    self.job.keep_in_background(&copy);
+                Step::StoreAndAnswer(outcome) => {
+                    let entry = copy();
+                    loader.keep_in_background(&entry);
+                    return Ok((entry, outcome));
                 }
-                return (Ok(copy), self.or_bypass(Outcome::Miss));
+                Step::Fail => return Err(self.outage.expect("only an outage fails here")),
+                Step::LoadAndKeep(outcome) => {
+                    (Need { arrived, since: Some(self.since()), keeps: true }, outcome)
+                }
+                Step::LoadAnew(outcome) => (Need { arrived, since: None, keeps: false }, outcome),
+            };
+            match share_load(loader, slot.get_or_insert_with(|| loads.hold(key)), need).await {
+                Ok(entry) => return Ok((entry, outcome)),
+                Err(error) if self.allows_last_copy(&error) => self.outage = Some(error),
+                Err(error) => return Err(error),
             }
         }
+    }
 
-        // A load that began before this position was published may have missed a commit that this
-        // request must see. The one after it cannot have.
-        let position = self.job.scope.dependencies.era.position();
-        let will_do = |landing: &Landing| {
-            landing.stamp >= position && (!self.job.scope.is_timed || landing.began >= self.since)
-                || landing.result.as_ref().map_or_else(Failure::is_outage, |entry| self.is_fresh(entry))
-        };
-        let deadline = self.arrived + cache.database.timeout + LOAD_GRACE;
-        let result = loop {
-            let landed_will_do =
-                |landing: &Landing| landing.settled.get() >= self.arrived && will_do(landing);
-            match deadline.limit(self.job.share_load(&ticket, landed_will_do)).await {
-                Some(landing) if will_do(&landing) => break landing.result.clone(),
-                Some(_) => {}
-                None => break Err(Failure::Timeout),
+    /// A source that is only slow or busy still has a feed that works.
+    fn allows_last_copy(&self, error: &SourceError) -> bool {
+        !self.rules.stale_if_error.is_zero()
+            && match error.kind {
+                ErrorKind::Unreachable => true,
+                ErrorKind::Overloaded | ErrorKind::Timeout => self.cache.feed.is_late(self.rules.bound),
+                ErrorKind::Failed => false,
             }
-        };
-        (result, self.or_bypass(Outcome::Miss))
-    }
-
-    /// Without Redis an answer is as current as a direct query, so the wait is for a new poll.
-    async fn catch_up(&self) -> Result<(), Bypass> {
-        let moment = if matches!(self.redis, Availability::Down) { self.arrived } else { self.since };
-        if !self.job.cache.feed.catch_up(moment).await {
-            Err(Bypass::FeedLate)
-        } else if !self.job.scope.is_watched() {
-            Err(Bypass::Unwatched)
-        } else {
-            Ok(())
-        }
-    }
-
-    fn is_fresh(&self, entry: &Entry) -> bool {
-        self.job.scope.is_fresh(entry, self.since, self.arrived)
-    }
-
-    fn fresh_copy(&self) -> Option<Arc<Entry>> {
-        self.job.cache.memory.get(&self.job.key).filter(|entry| self.is_fresh(entry))
-    }
-
-    fn or_bypass(&self, outcome: Outcome) -> Outcome {
-        match self.redis {
-            Availability::Down if self.redis_failed => Outcome::Bypass(Bypass::RedisFailed),
-            Availability::Down => Outcome::Bypass(Bypass::BreakerOpen),
-            _ => outcome,
-        }
-    }
-
-    /// An entry that the route lets stand in for a Postgres that cannot be reached.
-    async fn last_copy(&self, failure: &Failure) -> Option<Arc<Entry>> {
-        let Job { cache, scope, key, .. } = &self.job;
-        let feed_is_late = !cache.feed.has_seen(Moment::now() - scope.bound.max(Duration::from_millis(250)));
-        let unreachable = matches!(failure, Failure::Unavailable(_)) || failure.is_outage() && feed_is_late;
-        if !unreachable || scope.stale_if_error.is_zero() {
-            return None;
-        }
-        let may_serve = |entry: &Arc<Entry>| {
-            let good_until = if scope.is_timed { entry.loaded_at + scope.bound } else { cache.feed.seen() };
-            good_until.elapsed() <= scope.stale_if_error && scope.is_unchanged(entry)
-        };
-        let copy =
-            [cache.memory.get(key), self.in_redis.clone().flatten()].into_iter().flatten().find(may_serve);
-        // A request asks Redis once at most, and only if the breaker is closed now.
-        match cache.redis.with_link(|| key.name(), Arc::clone) {
-            Availability::Up(link) if copy.is_none() && self.in_redis.is_none() => {
-                self.job.look_up(&link).await.ok()?.filter(may_serve)
-            }
-            _ => copy,
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! The `ChangeFeed` actor: it polls Postgres, raises the marks, and checks the schema watches.
+//! The `ChangeFeed` actor: it polls Postgres, raises the marks, and makes the schema checks.
 
 use std::collections::BTreeSet;
 use std::mem;
@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, WrapFuture};
+use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, SpawnHandle, WrapFuture};
 use tokio_postgres::types::Oid;
 use tracing::{info, warn};
 
-use super::feed::Published;
+use super::epoch::Epoch;
+use super::feed::{Command, Feed, PATIENCE};
 use super::poll::{Cursor, Poll, Poller};
-use super::{Era, SchemaWatch, Versions};
+use super::schema::{SchemaCheck, Versions};
 use crate::clock::Moment;
 use crate::metrics::Metrics;
 use crate::postgres::{Connector, Database, Failure};
@@ -21,40 +22,61 @@ use crate::postgres::{Connector, Database, Failure};
 /// Half of the default bound, so that a hit normally finds a recent enough poll.
 const INTERVAL: Duration = Duration::from_millis(50);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+/// While requests wait for a server that is restarting. They would flood it if they found it back first.
+const PAUSE_WHILE_WANTED: Duration = Duration::from_millis(20);
 /// It doubles with each timeout in a row, because catching up after a long pause can be slow.
 const FIRST_DEADLINE: Duration = Duration::from_secs(1);
 const LAST_DEADLINE: Duration = Duration::from_secs(16);
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct PollNow;
+/// Starts the actor on the current actix system.
+pub fn start_feed(connector: Arc<Connector>, database: Arc<Database>, metrics: Arc<Metrics>) -> Arc<Feed> {
+    let context = Context::<ChangeFeed>::new();
+    let feed = Arc::new(Feed::new(context.address().recipient()));
+    context.run(ChangeFeed {
+        connector,
+        database,
+        feed: feed.clone(),
+        metrics,
+        poller: None,
+        cursor: Cursor::default(),
+        deadline: FIRST_DEADLINE,
+        timer: SpawnHandle::default(),
+        failed_at: None,
+        round_trips: [Duration::ZERO; 3],
+        must_reconnect: false,
+        next_reconnect: Moment::EARLIEST,
+        checks: Vec::new(),
+        new_checks: Vec::new(),
+        objects: Rc::new([]),
+        versions: None,
+        environment: None,
+    });
+    feed
+}
 
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Register(pub Vec<Weak<SchemaWatch>>);
-
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Reconnect(pub Arc<Era>);
-
-pub struct ChangeFeed {
+struct ChangeFeed {
     connector: Arc<Connector>,
     database: Arc<Database>,
-    published: Arc<Published>,
+    feed: Arc<Feed>,
     metrics: Arc<Metrics>,
     /// Absent while a poll has it, and after a failure.
     poller: Option<Box<Poller>>,
     cursor: Cursor,
     deadline: Duration,
-    next_poll: Moment,
+    /// Starts the next poll.
+    timer: SpawnHandle,
+    /// When the last poll failed, if it did.
+    failed_at: Option<Moment>,
+    /// Those of the last polls.
+    round_trips: [Duration; 3],
     must_reconnect: bool,
     next_reconnect: Moment,
-    watches: Vec<Weak<SchemaWatch>>,
+    checks: Vec<Weak<SchemaCheck>>,
     /// They join the others when a poll begins, so that the poll reads their objects.
-    new_watches: Vec<Weak<SchemaWatch>>,
+    new_checks: Vec<Weak<SchemaCheck>>,
     objects: Rc<[Oid]>,
-    /// What `watches` were last checked against.
+    /// What `checks` were last made against.
     versions: Option<Versions>,
     environment: Option<i64>,
 }
@@ -63,53 +85,32 @@ impl Actor for ChangeFeed {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        self.tick(context);
+        self.poll(context);
     }
 }
 
 impl ChangeFeed {
-    pub(super) fn new(
-        connector: Arc<Connector>,
-        database: Arc<Database>,
-        published: Arc<Published>,
-        metrics: Arc<Metrics>,
-    ) -> Self {
-        Self {
-            connector,
-            database,
-            published,
-            metrics,
-            poller: None,
-            cursor: Cursor::default(),
-            deadline: FIRST_DEADLINE,
-            next_poll: Moment::EARLIEST,
-            must_reconnect: false,
-            next_reconnect: Moment::EARLIEST,
-            watches: Vec::new(),
-            new_watches: Vec::new(),
-            objects: Rc::new([]),
-            versions: None,
-            environment: None,
+    /// Between polls, starts the next one now or sets the timer for it.
+    fn schedule(&mut self, context: &mut Context<Self>) {
+        let due = match (self.failed_at, self.feed.wanted.load(SeqCst)) {
+            (None, true) => Moment::EARLIEST,
+            (None, false) => self.feed.seen() + INTERVAL,
+            (Some(at), true) if self.feed.failed_until.get() != Moment::LATEST => at + PAUSE_WHILE_WANTED,
+            (Some(at), _) => at + PAUSE_AFTER_FAILURE,
+        };
+        context.cancel_future(self.timer);
+        match due.since(Moment::now()) {
+            Duration::ZERO => self.poll(context),
+            pause => self.timer = context.run_later(pause, Self::poll),
         }
-    }
-
-    fn tick(&mut self, context: &mut Context<Self>) {
-        if Moment::now() >= self.next_poll {
-            self.poll(context);
-        }
-        context.run_later(self.next_poll.since(Moment::now()).max(INTERVAL / 10), Self::tick);
     }
 
     fn poll(&mut self, context: &mut Context<Self>) {
-        if self.published.polling_since.get() != Moment::LATEST {
-            return;
-        }
-        self.published.wanted.store(false, SeqCst);
+        self.feed.wanted.store(false, SeqCst);
         let began = Moment::now();
-        self.published.polling_since.set(began);
-        self.next_poll = began + INTERVAL;
+        self.feed.polling_since.set(began);
         self.metrics.feed_polls.inc();
-        self.admit_watches();
+        self.admit_checks();
 
         let poller = self.poller.take().filter(|_| !mem::take(&mut self.must_reconnect));
         let (connector, since, objects) = (self.connector.clone(), self.cursor.clone(), self.objects.clone());
@@ -127,74 +128,76 @@ impl ChangeFeed {
             let poll = (sent + deadline).limit(poller.poll(&since, &objects, unchecked)).await;
             Ok((poll.ok_or(Failure::Timeout)??, sent, poller))
         };
-        context.spawn(poll.into_actor(self).map(|outcome, actor, context| {
+        context.spawn(poll.into_actor(self).map(move |outcome, actor, context| {
             match outcome {
                 Ok((poll, sent, poller)) => {
                     actor.poller = Some(poller);
                     actor.apply(poll, sent);
                 }
-                Err(failure) => actor.fail(&failure),
+                Err(failure) => actor.fail(&failure, began),
             }
-            actor.published.polling_since.set(Moment::LATEST);
-            if actor.published.wanted.load(SeqCst) && actor.poller.is_some() {
-                actor.poll(context);
-            }
-            actor.published.polled.notify_waiters();
+            actor.feed.polling_since.set(Moment::LATEST);
+            actor.schedule(context);
+            actor.feed.polled.notify_waiters();
         }));
     }
 
-    fn admit_watches(&mut self) {
-        if self.new_watches.is_empty() {
+    fn admit_checks(&mut self) {
+        if self.new_checks.is_empty() {
             return;
         }
-        self.watches.append(&mut self.new_watches);
-        self.watches.retain(|watch| watch.strong_count() > 0);
+        self.checks.append(&mut self.new_checks);
+        self.checks.retain(|check| check.strong_count() > 0);
         let mut objects = BTreeSet::new();
-        self.watches.iter().filter_map(Weak::upgrade).for_each(|watch| objects.extend(watch.objects()));
+        self.checks.iter().filter_map(Weak::upgrade).for_each(|check| objects.extend(check.objects()));
         self.objects = objects.into_iter().collect();
         self.versions = None;
     }
 
-    /// `seen` moves last: whoever reads it then finds the marks and the watches up to date.
+    /// `seen` moves last: whoever reads it then finds the marks and the checks up to date.
     fn apply(&mut self, poll: Poll, sent: Moment) {
         let Poll { cursor, log, server_time, position, horizon, changes, versions } = poll;
-        let is_current =
-            |era: &Arc<Era>| era.origin == cursor.origin && era.epoch == cursor.epoch && era.log == log;
-        let known = self.published.era.load_full().filter(is_current);
-        let era = known
+        self.feed.clock_offset[0].store(server_time - Moment::now().0, SeqCst);
+        self.feed.clock_offset[1].store(server_time - sent.0, SeqCst);
+        self.round_trips = [sent.elapsed(), self.round_trips[0], self.round_trips[1]];
+        let quickest = self.round_trips.into_iter().min().unwrap_or_default();
+        self.feed.round_trip.store(quickest.as_micros() as u64, SeqCst);
+
+        // Before a new epoch begins, since a check that holds then holds for that epoch too.
+        if let Some(versions) = versions.filter(|versions| Some(versions) != self.versions.as_ref()) {
+            self.check_schemas(versions);
+        }
+        let is_current = |epoch: &Arc<Epoch>| {
+            epoch.server == cursor.server && epoch.id == cursor.epoch && epoch.log == log
+        };
+        let known = self.feed.epoch().filter(is_current);
+        let epoch = known
             .clone()
-            .unwrap_or_else(|| Arc::new(Era::new(cursor.origin.clone(), cursor.epoch.clone(), log)));
-        era.apply(position, horizon, changes.into_iter());
-        self.published.clock_offset[0].store(server_time - Moment::now().0, SeqCst);
-        self.published.clock_offset[1].store(server_time - sent.0, SeqCst);
+            .unwrap_or_else(|| Arc::new(Epoch::new(cursor.server.clone(), cursor.epoch.clone(), log)));
+        epoch.apply(position, horizon, changes.into_iter());
         if known.is_none() {
-            info!(epoch = era.epoch, log = ?era.log, "following the database's changes");
-            self.published.era.store(Some(era.clone()));
+            info!(epoch = epoch.id, log = ?epoch.log, "following the database's changes");
+            self.feed.begin_epoch(epoch);
         }
 
-        let checked = self.versions.take();
-        let versions = versions.or_else(|| checked.clone()).unwrap_or_default();
-        if known.is_none() || checked.as_ref() != Some(&versions) {
-            self.check_watches(&era, &versions);
-        }
-        self.versions = Some(versions);
-        self.cursor = cursor;
-        self.deadline = FIRST_DEADLINE;
-        self.published.seen.set(sent);
-        if self.published.failing.swap(false, SeqCst) {
+        (self.cursor, self.deadline) = (cursor, FIRST_DEADLINE);
+        self.feed.failed_until.set(Moment::EARLIEST);
+        self.feed.set_seen(sent);
+        if self.failed_at.take().is_some() {
             info!("the change feed is working again");
         }
     }
 
-    fn check_watches(&mut self, era: &Arc<Era>, versions: &Versions) {
-        self.watches.retain(|watch| watch.upgrade().is_some_and(|watch| watch.check(era, versions)));
+    fn check_schemas(&mut self, versions: Versions) {
+        self.checks.retain(|check| check.upgrade().is_some_and(|check| check.check(&versions)));
         // New defaults for a role or a database reach only new connections.
         if mem::replace(&mut self.environment, versions.environment())
             .is_some_and(|old| Some(old) != self.environment)
         {
             self.reconnect();
         }
-        self.published.schema_changed.notify_one();
+        self.versions = Some(versions);
+        self.feed.plans_outdated.notify_one();
     }
 
     fn reconnect(&mut self) {
@@ -203,13 +206,15 @@ impl ChangeFeed {
         self.database.retire_connections();
     }
 
-    fn fail(&mut self, failure: &Failure) {
+    fn fail(&mut self, failure: &Failure, began: Moment) {
         self.metrics.feed_errors.inc();
-        self.next_poll = Moment::now() + PAUSE_AFTER_FAILURE;
+        // Requests wait for another try only if it is quick, and the cause may pass by itself.
+        let is_worth_waiting = matches!(failure, Failure::Unavailable(_)) && began.elapsed() < PATIENCE;
+        self.feed.failed_until.set(if is_worth_waiting { began } else { Moment::LATEST });
         if matches!(failure, Failure::Timeout) {
             self.deadline = (self.deadline * 2).min(LAST_DEADLINE);
         }
-        if !self.published.failing.swap(true, SeqCst) {
+        if self.failed_at.replace(Moment::now()).is_none() {
             warn!(error = %failure, "the change feed failed; cached routes go to Postgres until it works again");
             // What took this connection may have taken the pool's too, and left them looking open.
             self.database.retire_connections();
@@ -217,33 +222,21 @@ impl ChangeFeed {
     }
 }
 
-impl Handler<PollNow> for ChangeFeed {
+impl Handler<Command> for ChangeFeed {
     type Result = ();
 
-    fn handle(&mut self, _: PollNow, context: &mut Context<Self>) {
-        if self.published.wanted.load(SeqCst) {
-            self.poll(context);
-        }
-    }
-}
-
-impl Handler<Register> for ChangeFeed {
-    type Result = ();
-
-    fn handle(&mut self, Register(watches): Register, _: &mut Context<Self>) {
-        self.new_watches.extend(watches);
-    }
-}
-
-impl Handler<Reconnect> for ChangeFeed {
-    type Result = ();
-
-    fn handle(&mut self, Reconnect(era): Reconnect, _: &mut Context<Self>) {
-        let is_current = self.published.era.load().as_ref().is_some_and(|current| Arc::ptr_eq(current, &era));
-        if is_current && Moment::now() >= self.next_reconnect {
-            warn!("a query and the change feed reached different servers; connecting again");
-            self.next_reconnect = Moment::now() + RECONNECT_PAUSE;
-            self.reconnect();
+    fn handle(&mut self, command: Command, context: &mut Context<Self>) {
+        match command {
+            Command::Poll if self.feed.polling_since.get() == Moment::LATEST => self.schedule(context),
+            Command::Check(checks) => self.new_checks.extend(checks),
+            Command::Reconnect(epoch)
+                if epoch.ended_at().is_none() && Moment::now() >= self.next_reconnect =>
+            {
+                warn!("a query and the change feed reached different servers; connecting again");
+                self.next_reconnect = Moment::now() + RECONNECT_PAUSE;
+                self.reconnect();
+            }
+            Command::Poll | Command::Reconnect(_) => {}
         }
     }
 }
@@ -251,8 +244,8 @@ impl Handler<Reconnect> for ChangeFeed {
 /// Also runs after a panic. `seen` stops, so no entry passes for fresh; this only ends the waiting.
 impl Drop for ChangeFeed {
     fn drop(&mut self) {
-        self.published.failing.store(true, SeqCst);
-        self.published.polled.notify_waiters();
+        self.feed.failed_until.set(Moment::LATEST);
+        self.feed.polled.notify_waiters();
     }
 }
 
@@ -261,7 +254,6 @@ mod tests {
     use actix::{Arbiter, System};
 
     use super::*;
-    use crate::changes::Feed;
 
     #[test]
     fn a_dead_actor_vouches_for_nothing() {
@@ -272,14 +264,13 @@ mod tests {
             let database =
                 Arc::new(Database::new(&crate::Settings::new(server.url()), metrics.clone()).unwrap());
             let (arbiter, (sender, started)) = (Arbiter::new(), tokio::sync::oneshot::channel());
-            arbiter
-                .spawn_fn(|| drop(sender.send(Feed::start(database.connector.clone(), database, metrics))));
+            arbiter.spawn_fn(|| drop(sender.send(start_feed(database.connector.clone(), database, metrics))));
             let feed = started.await.unwrap();
-            assert!(feed.catch_up_within(Moment::now(), Duration::from_secs(10)).await);
+            assert!(feed.catch_up_within(Moment::now(), Moment::now(), Duration::from_secs(10)).await);
 
             arbiter.stop();
             crate::eventually(|| !feed.is_alive()).await;
-            assert!(!feed.catch_up(Moment::now()).await);
+            assert!(!feed.catch_up(Moment::now(), Moment::now()).await);
         });
     }
 }

@@ -1,59 +1,80 @@
-//! What the `ChangeFeed` actor publishes, and the one wait that requests make on it.
+//! What the `ChangeFeed` actor publishes, and the waits that requests make on it.
 
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use actix::{Actor, Addr};
+use actix::{Message, Recipient};
 use arc_swap::ArcSwapOption;
 use tokio::sync::Notify;
 
-use super::actor::{ChangeFeed, PollNow, Reconnect, Register};
-use super::{Era, SchemaWatch};
+use super::epoch::Epoch;
+use super::schema::SchemaCheck;
 use crate::clock::{AtomicMoment, Moment};
-use crate::metrics::Metrics;
-use crate::postgres::{Connector, Database};
 
-/// Requests wait this long for a poll. After that the feed is late, and they go to Postgres.
-const PATIENCE: Duration = Duration::from_millis(250);
+/// Requests wait this long for a poll, beyond its round trips. After that the feed is late.
+pub(super) const PATIENCE: Duration = Duration::from_millis(250);
+/// A slower poll is late however usual that is, since a direct query may well be quicker.
+const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(500);
 
-pub(super) struct Published {
-    pub era: ArcSwapOption<Era>,
-    /// When the last applied poll began: every earlier commit is in the marks.
-    pub seen: AtomicMoment,
-    /// When the poll in flight began, or `LATEST` between polls.
-    pub polling_since: AtomicMoment,
-    pub failing: AtomicBool,
-    /// Whether the actor has been asked for a poll that it has not begun.
-    pub wanted: AtomicBool,
-    /// Postgres's clock minus ours lies between these two.
-    pub clock_offset: [AtomicI64; 2],
-    pub polled: Notify,
-    pub schema_changed: Notify,
+/// What the actor is asked to do.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub enum Command {
+    Poll,
+    Check(Vec<Weak<SchemaCheck>>),
+    /// Connect again, if this is still the epoch.
+    Reconnect(Arc<Epoch>),
 }
 
 pub struct Feed {
-    published: Arc<Published>,
+    pub(super) epoch: ArcSwapOption<Epoch>,
+    /// When the last applied poll began: every earlier commit is in the marks.
+    seen: AtomicMoment,
     /// The end of the last write whose own poll failed.
     must_see: AtomicMoment,
-    actor: Addr<ChangeFeed>,
+    /// When the poll in flight began, or `LATEST` between polls.
+    pub(super) polling_since: AtomicMoment,
+    /// Requests that arrived before this have had their poll, and it failed.
+    pub(super) failed_until: AtomicMoment,
+    /// Whether the actor has been asked for a poll that it has not begun.
+    pub(super) wanted: AtomicBool,
+    /// The time of a poll when nothing holds it up, in microseconds.
+    pub(super) round_trip: AtomicU64,
+    /// Postgres's clock minus ours lies between these two.
+    pub(super) clock_offset: [AtomicI64; 2],
+    pub(super) polled: Notify,
+    pub(super) plans_outdated: Notify,
+    actor: Recipient<Command>,
 }
 
 impl Feed {
-    /// Starts the actor on the current actix system.
-    pub fn start(connector: Arc<Connector>, database: Arc<Database>, metrics: Arc<Metrics>) -> Self {
-        let published = Arc::new(Published {
-            era: ArcSwapOption::empty(),
+    pub fn new(actor: Recipient<Command>) -> Self {
+        Self {
+            epoch: ArcSwapOption::empty(),
             seen: AtomicMoment::new(Moment::EARLIEST),
+            must_see: AtomicMoment::new(Moment::EARLIEST),
             polling_since: AtomicMoment::new(Moment::LATEST),
-            failing: AtomicBool::new(false),
-            wanted: AtomicBool::new(false),
+            failed_until: AtomicMoment::new(Moment::EARLIEST),
+            wanted: false.into(),
+            round_trip: 0.into(),
             clock_offset: Default::default(),
             polled: Notify::new(),
-            schema_changed: Notify::new(),
-        });
-        let actor = ChangeFeed::new(connector, database, published.clone(), metrics).start();
-        Self { published, must_see: AtomicMoment::new(Moment::EARLIEST), actor }
+            plans_outdated: Notify::new(),
+            actor,
+        }
+    }
+
+    /// Ends the current epoch, if there is one.
+    pub fn begin_epoch(&self, epoch: Arc<Epoch>) {
+        self.epoch.swap(Some(epoch)).inspect(|old| old.end());
+        self.plans_outdated.notify_one();
+    }
+
+    /// The marks and the schema checks must be up to date first.
+    pub fn set_seen(&self, moment: Moment) {
+        self.seen.set(moment);
+        self.polled.notify_waiters();
     }
 
     /// Whether the marks hold every commit before `moment`, and every write of this instance.
@@ -61,28 +82,28 @@ impl Feed {
         self.seen() >= moment.max(self.must_see.get())
     }
 
-    /// Waits until [`Self::has_seen`]. All who wait share one poll. False if the feed is late.
-    pub async fn catch_up(&self, moment: Moment) -> bool {
-        self.has_seen(moment) || self.catch_up_within(moment, PATIENCE).await
+    /// Waits until [`Self::has_seen`], for a request that `arrived` then. All who wait share one poll.
+    /// False if the feed is late.
+    pub async fn catch_up(&self, moment: Moment, arrived: Moment) -> bool {
+        self.has_seen(moment) || self.catch_up_within(moment, arrived, self.patience()).await
     }
 
-    pub async fn catch_up_within(&self, moment: Moment, patience: Duration) -> bool {
-        let feed = &self.published;
+    pub async fn catch_up_within(&self, moment: Moment, arrived: Moment, patience: Duration) -> bool {
         let moment = moment.max(self.must_see.get());
-        let deadline = Moment::now().min(feed.polling_since.get()) + patience;
+        let deadline = Moment::now().min(self.polling_since.get()) + patience;
         let wait = async {
             // The requests that arrived together ask together, and so need only one poll.
             tokio::task::yield_now().await;
             loop {
-                let polled = feed.polled.notified();
-                let in_flight = feed.polling_since.get();
+                let polled = self.polled.notified();
+                let in_flight = self.polling_since.get();
                 if self.seen() >= moment {
                     return true;
-                } else if feed.failing.load(SeqCst) {
+                } else if self.failed_until.get() >= arrived {
                     return false;
                 }
-                if !(moment..Moment::LATEST).contains(&in_flight) && !feed.wanted.swap(true, SeqCst) {
-                    self.actor.do_send(PollNow);
+                if !(moment..Moment::LATEST).contains(&in_flight) && !self.wanted.swap(true, SeqCst) {
+                    self.actor.do_send(Command::Poll);
                 }
                 polled.await;
             }
@@ -90,25 +111,35 @@ impl Feed {
         deadline.limit(wait).await.unwrap_or(false)
     }
 
+    /// A request may have to wait for the poll in flight, and then for its own.
+    fn patience(&self) -> Duration {
+        PATIENCE + Duration::from_micros(self.round_trip.load(SeqCst)).min(LONGEST_ROUND_TRIP) * 2
+    }
+
+    /// Whether polls have stopped arriving, for a route with this `bound`.
+    pub fn is_late(&self, bound: Duration) -> bool {
+        !self.has_seen(Moment::now() - bound.max(self.patience()))
+    }
+
     /// Makes a commit that has just finished show in every later read on this instance. For up to
-    /// `leisure` it only waits for a poll that someone else causes.
-    pub async fn see_own_write(&self, leisure: Duration) {
+    /// `wait_for_others` it only waits for a poll that someone else causes.
+    pub async fn see_own_write(&self, wait_for_others: Duration) {
         let now = Moment::now();
         let poll_of_others = async {
-            while let (polled, false) = (self.published.polled.notified(), self.has_seen(now)) {
+            while let (polled, false) = (self.polled.notified(), self.has_seen(now)) {
                 polled.await;
             }
         };
-        if !leisure.is_zero() {
-            (now + leisure).limit(poll_of_others).await;
+        if !wait_for_others.is_zero() {
+            (now + wait_for_others).limit(poll_of_others).await;
         }
-        if !self.catch_up(now).await {
+        if !self.catch_up(now, now).await {
             self.must_see.advance(now);
         }
     }
 
     pub fn seen(&self) -> Moment {
-        self.published.seen.get()
+        self.seen.get()
     }
 
     /// The age of the last good poll, or of the process if there was none.
@@ -116,35 +147,35 @@ impl Feed {
         self.seen().max(Moment(0)).elapsed()
     }
 
-    pub fn era(&self) -> Option<Arc<Era>> {
-        self.published.era.load_full()
+    pub fn epoch(&self) -> Option<Arc<Epoch>> {
+        self.epoch.load_full()
     }
 
-    /// Has each poll that begins from now on check these watches.
-    pub async fn register(&self, watches: Vec<Weak<SchemaWatch>>) {
-        // If the actor has died they stay unchecked, and so never hold.
-        let _ = self.actor.send(Register(watches)).await;
+    /// Has each poll that begins from now on make these checks.
+    pub async fn register(&self, checks: Vec<Weak<SchemaCheck>>) {
+        // If the actor has died they are never made, and so never hold.
+        let _ = self.actor.send(Command::Check(checks)).await;
     }
 
-    /// Returns after some watch has broken.
-    pub async fn schema_changed(&self) {
-        self.published.schema_changed.notified().await;
+    /// Returns after a schema check has broken, or an epoch has ended.
+    pub async fn plans_outdated(&self) {
+        self.plans_outdated.notified().await;
     }
 
-    /// A query ran on another server than the feed of `era` is on. One of them is out of date.
-    pub fn disown(&self, era: &Arc<Era>) {
-        era.distrust();
-        let _ = self.actor.try_send(Reconnect(era.clone()));
+    /// A query ran on another server than that of `epoch`. One of the two is out of date.
+    pub fn report_other_server(&self, epoch: &Arc<Epoch>) {
+        epoch.distrust();
+        let _ = self.actor.try_send(Command::Reconnect(epoch.clone()));
     }
 
     /// A moment on the clock that all instances share, erring towards the past.
     pub fn to_server_time(&self, moment: Moment) -> i64 {
-        moment.0.saturating_add(self.published.clock_offset[0].load(SeqCst))
+        moment.0.saturating_add(self.clock_offset[0].load(SeqCst))
     }
 
     /// The reverse of [`Self::to_server_time`], also erring towards the past.
     pub fn to_moment(&self, server_time: i64) -> Moment {
-        Moment(server_time.saturating_sub(self.published.clock_offset[1].load(SeqCst)))
+        Moment(server_time.saturating_sub(self.clock_offset[1].load(SeqCst)))
     }
 
     pub fn is_alive(&self) -> bool {

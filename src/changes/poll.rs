@@ -6,10 +6,10 @@ use std::time::Duration;
 use tokio_postgres::types::{Oid, ToSql, Type};
 use tokio_postgres::{Client, Error, Row, Statement};
 
-use super::marks::Change;
-use super::{LogState, Versions};
+use super::epoch::{Change, LogState};
+use super::schema::Versions;
 use crate::clock::Moment;
-use crate::postgres::{Connector, Failure, ORIGIN, Query, Session, pipelined};
+use crate::postgres::{Connector, Failure, Query, SERVER, Session, pipelined};
 
 /// Settings such as the time zone can change with no commit, so the catalog is also read this often.
 const CATALOG_INTERVAL: Duration = Duration::from_secs(1);
@@ -44,7 +44,7 @@ pub async fn installed_version(client: &Client, role: Option<&str>) -> Result<Op
 /// Where the last poll left off.
 #[derive(Clone, Default, PartialEq)]
 pub struct Cursor {
-    pub origin: String,
+    pub server: String,
     pub epoch: Option<String>,
     pub snapshot: String,
 }
@@ -72,7 +72,6 @@ pub struct Poller {
     begin: Option<String>,
     with_log: Prepared,
     without_log: Prepared,
-    catalog: Prepared,
     has_log: bool,
     log_retry_at: Moment,
     catalog_due: Moment,
@@ -87,30 +86,32 @@ impl Poller {
             let setup = format!("set session characteristics as transaction {MODE}; {}", set("session"));
             session.batch_execute(&setup).await?;
         }
-        let unprepared = |query: Query| Prepared { query, statement: None };
-        let select = format!("select {ORIGIN}, date_part('epoch', clock_timestamp())");
+        // One statement, and so one round trip. It reads the catalog only if something may have changed it.
+        let unprepared = |from: &str| {
+            let sql = format!(
+                "select {SERVER}, date_part('epoch', clock_timestamp()), polled.*, \
+                   case when $4 or (polled.epoch, polled.snapshot) is distinct from ($2, $3) then {} end as versions \
+                 from {from} as polled",
+                Versions::SQL
+            );
+            let types = vec![Type::OID_ARRAY, Type::TEXT, Type::TEXT, Type::BOOL];
+            Prepared { query: Query { sql, types }, statement: None }
+        };
         Ok(Self {
             session,
             begin,
-            with_log: unprepared(Query {
-                sql: format!("{select}, * from larder.read_changes($1, $2)"),
-                types: vec![Type::TEXT, Type::TEXT],
-            }),
-            without_log: unprepared(Query {
-                sql: format!(
-                    "{select}, pg_current_snapshot()::text as snapshot, {} as version",
-                    version("current_user")
-                ),
-                types: vec![],
-            }),
-            catalog: unprepared(Versions::query()),
+            with_log: unprepared("larder.read_changes($2, $3)"),
+            without_log: unprepared(&format!(
+                "(select null::text as epoch, pg_current_snapshot()::text as snapshot, {} as version)",
+                version("current_user")
+            )),
             has_log: false,
             log_retry_at: Moment::EARLIEST,
             catalog_due: Moment::EARLIEST,
         })
     }
 
-    /// Reads the log after `since`, then the versions of `objects` if anything was committed or
+    /// Reads the log after `since`, and the versions of `objects` if anything was committed or
     /// if `objects_are_new`.
     pub async fn poll(
         &mut self,
@@ -118,19 +119,18 @@ impl Poller {
         objects: &[Oid],
         objects_are_new: bool,
     ) -> Result<Poll, Failure> {
-        let mut poll = self.read(since).await?;
-        if objects_are_new || poll.cursor != *since || Moment::now() >= self.catalog_due {
-            let rows = self.catalog.run(&self.session, &self.begin, &[&objects]).await?;
-            poll.versions = Some(Versions::from_rows(&rows));
+        let reads_catalog = objects_are_new || Moment::now() >= self.catalog_due;
+        let poll = self.read(&[&objects, &since.epoch, &since.snapshot, &reads_catalog]).await?;
+        if poll.versions.is_some() {
             self.catalog_due = Moment::now() + CATALOG_INTERVAL;
         }
         Ok(poll)
     }
 
-    async fn read(&mut self, since: &Cursor) -> Result<Poll, Failure> {
+    async fn read(&mut self, values: &[&(dyn ToSql + Sync)]) -> Result<Poll, Failure> {
         loop {
             if self.has_log {
-                match self.read_log(since).await {
+                match self.read_log(values).await {
                     Ok(Some(poll)) => return Ok(poll),
                     Ok(None) => {}
                     Err(Failure::Rejected(error)) if ["42", "3F"].contains(&&error.code().code()[..2]) => {}
@@ -139,7 +139,7 @@ impl Poller {
                 (self.has_log, self.with_log.statement) = (false, None);
                 self.log_retry_at = Moment::now() + LOG_RETRY;
             }
-            let row = self.without_log.run(&self.session, &self.begin, &[]).await?.remove(0);
+            let row = self.without_log.run(&self.session, &self.begin, values).await?.remove(0);
             match LogState::of_version(row.get("version")) {
                 LogState::Live if Moment::now() >= self.log_retry_at => self.has_log = true,
                 LogState::Live => return Ok(Poll::without_changes(&row, LogState::Missing)),
@@ -149,14 +149,10 @@ impl Poller {
     }
 
     /// `None` if the schema has another version now.
-    async fn read_log(&mut self, since: &Cursor) -> Result<Option<Poll>, Failure> {
+    async fn read_log(&mut self, values: &[&(dyn ToSql + Sync)]) -> Result<Option<Poll>, Failure> {
         // A new epoch takes two renewals.
         for _ in 0..3 {
-            let row = self
-                .with_log
-                .run(&self.session, &self.begin, &[&since.epoch, &since.snapshot])
-                .await?
-                .remove(0);
+            let row = self.with_log.run(&self.session, &self.begin, values).await?.remove(0);
             match row.try_get("status")? {
                 "live" => return Ok(Some(Poll::with_changes(&row)?)),
                 "gone" => return Ok(None),
@@ -188,13 +184,13 @@ impl Prepared {
 impl Poll {
     fn without_changes(row: &Row, log: LogState) -> Self {
         Self {
-            cursor: Cursor { origin: row.get(0), epoch: None, snapshot: row.get("snapshot") },
+            cursor: Cursor { server: row.get(0), epoch: None, snapshot: row.get("snapshot") },
             log,
             server_time: (row.get::<_, f64>(1) * 1e9) as i64,
             position: 0,
             horizon: 0,
             changes: Vec::new(),
-            versions: None,
+            versions: row.get::<_, Option<Vec<i64>>>("versions").as_deref().map(Versions::from_array),
         }
     }
 

@@ -20,7 +20,7 @@ const DEADLINE: Duration = Duration::from_secs(120);
 pub async fn keep_up(connector: Arc<Connector>, feed: Arc<Feed>, metrics: Arc<Metrics>) {
     sleep(FIRST_DELAY).await;
     loop {
-        if feed.era().is_some_and(|era| matches!(era.log, LogState::Live | LogState::Waiting))
+        if feed.epoch().is_some_and(|epoch| matches!(epoch.log, LogState::Live | LogState::Waiting))
             && let Err(error) =
                 timeout(DEADLINE, round(&connector, &metrics)).await.unwrap_or(Err(Failure::Timeout))
         {

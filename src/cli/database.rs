@@ -7,10 +7,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
-use crate::changes::install::{self, Trigger};
 use crate::changes::{LogState, installed_version};
-use crate::endpoint::{Definition, Verdict, all_watches};
-use crate::inspect::{Finding, Subject, TableUse, inspect};
+use crate::endpoint::{Caching, Definition, all_watches, needed_triggers};
+use crate::inspect::{Declaration, Inspection, inspect};
+use crate::install::{self, Trigger};
 use crate::postgres::Connector;
 use crate::routes::{Diagnostics, RouteFile, read_folder, verify};
 use crate::settings::given;
@@ -58,7 +58,7 @@ pub struct InstallOptions {
     print: bool,
 }
 
-type Checked = Vec<(RouteFile, Definition, Finding)>;
+type Checked = Vec<(RouteFile, Definition, Inspection)>;
 
 impl Connection {
     fn connector(&self) -> Result<Connector> {
@@ -71,23 +71,26 @@ impl Target {
     async fn inspect(&self) -> Result<(Checked, Diagnostics)> {
         let (files, mut diagnostics) = read_folder(&self.routes);
         let definitions: Vec<Definition> = files.iter().map(|file| file.definition()).collect();
-        let subjects: Vec<&Subject> = definitions.iter().map(|definition| &definition.subject).collect();
-        let findings = async {
-            inspect(&self.connection.connector()?, self.role.as_deref(), &subjects).await.context(UNREACHABLE)
+        let declarations: Vec<&Declaration> =
+            definitions.iter().map(|definition| &definition.declaration).collect();
+        let inspections = async {
+            inspect(&self.connection.connector()?, self.role.as_deref(), &declarations)
+                .await
+                .context(UNREACHABLE)
         };
-        let findings = match findings.await {
+        let inspections = match inspections.await {
             Err(error) if !diagnostics.is_empty() => bail!("{error:#}\n\n{diagnostics}"),
-            findings => findings?,
+            inspections => inspections?,
         };
         let mut checked = Vec::new();
-        for ((file, definition), finding) in files.into_iter().zip(definitions).zip(findings) {
+        for ((file, definition), inspection) in files.into_iter().zip(definitions).zip(inspections) {
             let errors = diagnostics.count();
-            verify(&file, finding.as_ref(), &mut diagnostics);
+            verify(&file, inspection.as_ref(), &mut diagnostics);
             checked.extend(
-                finding
+                inspection
                     .ok()
                     .filter(|_| diagnostics.count() == errors)
-                    .map(|finding| (file, definition, finding)),
+                    .map(|inspection| (file, definition, inspection)),
             );
         }
         Ok((checked, diagnostics))
@@ -97,18 +100,7 @@ impl Target {
     async fn triggers(&self) -> Result<BTreeSet<Trigger>> {
         let (checked, diagnostics) = self.inspect().await?;
         ensure!(diagnostics.is_empty(), diagnostics);
-        let could_be_cached = |(_, definition, finding): &&(RouteFile, Definition, Finding)| {
-            !matches!(
-                Verdict::new(definition, finding, LogState::Live),
-                Verdict::Off | Verdict::Unwatchable(_)
-            )
-        };
-        Ok(checked
-            .iter()
-            .filter(could_be_cached)
-            .flat_map(|(.., finding)| &finding.tables)
-            .flat_map(TableUse::triggers)
-            .collect())
+        Ok(needed_triggers(checked.iter().map(|(_, definition, inspection)| (definition, inspection))))
     }
 
     pub async fn install(&self) -> Result<()> {
@@ -123,33 +115,31 @@ impl Target {
         let session = self.connection.connector()?.session(None).await.context(UNREACHABLE)?;
         let log = LogState::of_version(installed_version(&session, self.role.as_deref()).await?);
         let mut uncached = 0;
-        for (file, definition, finding) in &checked {
-            let verdict = Verdict::new(definition, finding, log);
-            uncached += usize::from(matches!(verdict, Verdict::Unlogged(_) | Verdict::Unwatchable(_)));
-            let reason = match (&verdict, definition.is_read(), definition.policy.cache) {
-                (Verdict::Off, false, _) => ": it is not a GET",
-                (Verdict::Off, _, None) if !definition.policy.is_public => {
+        for (file, definition, inspection) in &checked {
+            let caching = Caching::new(definition, inspection, log);
+            uncached += usize::from(matches!(caching, Caching::Unlogged(_) | Caching::Unwatchable(_)));
+            let reason = match (&caching, definition.is_read(), definition.policy.cache) {
+                (Caching::Off, false, _) => ": it is not a GET",
+                (Caching::Off, _, None) if !definition.policy.is_public => {
                     ": it needs a token, and has no `@cache on`"
                 }
-                (Verdict::Off, _, Some(false)) => ": it has `@cache off`",
-                (Verdict::Off, ..) => ": it is not a query with columns",
+                (Caching::Off, _, Some(false)) => ": it has `@cache off`",
+                (Caching::Off, ..) => ": it is not a query with columns",
                 _ => "",
             };
             writeln!(
                 stdout(),
-                "{} {}  ({})\n    {verdict}{reason}",
+                "{} {}  ({})\n    {caching}{reason}",
                 file.method,
                 file.path,
                 file.audience()
             )?;
-            let lacks_triggers = log != LogState::Live || finding.tables.iter().any(|table| !table.is_logged);
-            if lacks_triggers
-                && !finding.tables.is_empty()
-                && matches!(verdict, Verdict::Unlogged(_) | Verdict::Cached { .. })
-            {
-                writeln!(stdout(), "    after install it watches {}", all_watches(definition, finding))?;
+            let lacks_triggers =
+                log != LogState::Live || inspection.tables.iter().any(|table| !table.is_logged);
+            if lacks_triggers && !inspection.tables.is_empty() && caching.is_possible() {
+                writeln!(stdout(), "    after install it watches {}", all_watches(definition, inspection))?;
             }
-            finding.notes.iter().try_for_each(|note| writeln!(stdout(), "    note: {note}"))?;
+            inspection.notes.iter().try_for_each(|note| writeln!(stdout(), "    note: {note}"))?;
         }
         ensure!(diagnostics.is_empty(), diagnostics);
         Ok(uncached)

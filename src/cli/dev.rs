@@ -157,8 +157,8 @@ fn print_welcome(service: &Service, running: &Running, token: &str, postgres: &P
     let (url, admin) = (format!("http://{}", running.routes), format!("http://{}", running.admin));
     let authorization = "-H \"Authorization: Bearer $TOKEN\"";
     let mut examples = Vec::new();
-    let endpoints = service.larder.0.planner.endpoints();
-    let definitions = || endpoints.iter().map(|endpoint| &endpoint.0.definition);
+    let endpoints = service.endpoints();
+    let definitions = || endpoints.iter().map(|endpoint| endpoint.definition());
     if definitions().any(|definition| definition.pattern == "/v1/kitchens/{id}/menu") {
         examples.push(format!("-i {url}/v1/kitchens/7/menu"));
         examples.push(format!("-i {url}/v1/me/orders {authorization}"));

@@ -8,12 +8,16 @@ use actix_web::HttpResponse;
 use actix_web::dev::RequestHead;
 use actix_web::http::StatusCode;
 
-use super::{Endpoint, Plan, Verdict};
-use crate::cache::{Ask, Body, Bypass, Encoding, Outcome, Scope, Source, Tier};
+use super::caching::Caching;
+use super::plan::Plan;
+use super::source::to_failure;
+use super::state::Endpoint;
+use crate::body::{Body, Encoding};
+use crate::cache::{self, Bypass, Load, Outcome, Rules, Source, Tier};
 use crate::clock::Moment;
 use crate::http::{self, Parameter, Problem};
 use crate::postgres::lexer::names_the_clock;
-use crate::postgres::{Access, Connection, Failure, Text};
+use crate::postgres::{Failure, Text};
 
 const SHARED_POLL_WAIT: Duration = Duration::from_millis(10);
 
@@ -36,25 +40,28 @@ impl Endpoint {
         input: &Input<'_>,
         source: impl FnOnce() -> Rc<dyn Source>,
     ) -> Option<HttpResponse> {
-        let (scope, ask) = self.ask(input)?;
-        let entry = self.0.cache.hit(scope, &ask, source)?;
-        Some(self.finish(input, Ok(entry.body.as_ref()), ask.encoding, Some(Outcome::Hit(Tier::Memory))))
+        let (rules, request) = self.cache_request(input)?;
+        let entry = self.0.cache.hit(rules, &request, source)?;
+        Some(self.finish(input, Ok(entry.body.as_ref()), request.encoding, Some(Outcome::Hit(Tier::Memory))))
     }
 
     pub(crate) async fn answer(&self, input: &Input<'_>, source: Rc<dyn Source>) -> HttpResponse {
-        if let Some((scope, ask)) = self.ask(input) {
-            let (result, outcome) = self.0.cache.read(scope, ask, source).await;
-            return self.finish(
-                input,
-                result.as_ref().map(|entry| entry.body.as_ref()),
-                ask.encoding,
-                Some(outcome),
-            );
+        if let Some((rules, request)) = self.cache_request(input) {
+            return match self.0.cache.read(rules, &request, source).await {
+                Ok((entry, outcome)) => {
+                    self.finish(input, Ok(entry.body.as_ref()), request.encoding, Some(outcome))
+                }
+                Err(error) => self.finish(input, Err(&to_failure(error)), request.encoding, None),
+            };
         }
         let encoding = http::preferred_encoding(input.request.headers());
-        let result = self.run_uncached(input.arrived, &*source, encoding).await;
-        let outcome = (input.plan.verdict != Verdict::Off).then_some(Outcome::Bypass(Bypass::Unwatched));
-        self.finish(input, result.as_ref().map(Option::as_ref), encoding, outcome)
+        let load = Load { asked: input.arrived, encoding, is_audit: false, starting: &|| () };
+        let result = source.load(load).await.map_err(to_failure);
+        if !self.0.definition.is_read() {
+            self.see_write(input.plan, result.as_ref().err()).await;
+        }
+        let outcome = (input.plan.caching != Caching::Off).then_some(Outcome::Bypass(Bypass::Unwatched));
+        self.finish(input, result.as_ref().map(|loaded| loaded.body.as_ref()), encoding, outcome)
     }
 
     /// Answers a request that was turned down before it got this far.
@@ -64,65 +71,44 @@ impl Endpoint {
         response
     }
 
-    /// `None` if this request's answer is not to be cached.
-    pub(super) fn ask<'a>(&self, input: &Input<'a>) -> Option<(&'a Arc<Scope>, Ask)> {
-        let scope = input.plan.scope.as_ref()?;
+    /// `None` if this request's answer could never be kept.
+    pub(super) fn cache_request<'a>(&self, input: &Input<'a>) -> Option<(&'a Arc<Rules>, cache::Request)> {
+        let rules = input.plan.rules.as_ref()?;
         let caller = if self.0.definition.policy.is_public { None } else { Some(input.caller?) };
         let is_relative = |&index: &usize| input.values[index].0.as_deref().is_some_and(names_the_clock);
-        if !scope.is_timed && input.plan.finding.date_parameters.iter().any(is_relative) {
+        if !rules.is_timed && input.plan.inspection.date_parameters.iter().any(is_relative) {
             return None;
         }
         let headers = input.request.headers();
-        let ask = Ask {
-            key: scope.keys.key(caller, input.values),
+        let request = cache::Request {
+            key: rules.keys.key(caller, input.values.iter().map(|value| value.0.as_deref())),
             arrived: input.arrived,
-            confirm: http::demands_current(headers),
+            must_confirm: http::demands_current(headers),
             encoding: http::preferred_encoding(headers),
         };
-        Some((scope, ask))
-    }
-
-    pub(super) async fn run_uncached(
-        &self,
-        arrived: Moment,
-        source: &dyn Source,
-        encoding: Encoding,
-    ) -> Result<Option<Body>, Failure> {
-        let cache = &self.0.cache;
-        let access = if self.0.definition.is_read() { Access::Read } else { Access::Write };
-        let query = async |connection: &Connection| {
-            source.queries().inc();
-            Ok(Body::ready(source.load(connection).await?.json, encoding).await)
-        };
-        let loaded = cache.database.run(access, arrived, query).await;
-        if access == Access::Write {
-            self.see_write(loaded.as_ref().err()).await;
-        }
-        loaded
+        Some((rules, request))
     }
 
     /// Makes a write that has ended show in the next read.
-    pub(super) async fn see_write(&self, failure: Option<&Failure>) {
+    pub(super) async fn see_write(&self, plan: &Plan, failure: Option<&Failure>) {
         // When the connection was lost or the time ran out, the commit may still have happened.
         // And a procedure may have committed before it failed.
         let may_have_committed = match failure {
             Some(Failure::Shed) => false,
-            Some(Failure::Rejected(_)) => {
-                self.0.plan.load().as_ref().is_some_and(|plan| plan.finding.needs_no_transaction)
-            }
+            Some(Failure::Rejected(_)) => plan.inspection.needs_no_transaction,
             _ => true,
         };
         if may_have_committed {
             // Writes that overlap share the poll that the last of them asks for.
-            let leisure = if self.0.cache.database.is_writing() { SHARED_POLL_WAIT } else { Duration::ZERO };
-            self.0.cache.feed.see_own_write(leisure).await;
+            let wait = if self.0.database.is_writing() { SHARED_POLL_WAIT } else { Duration::ZERO };
+            self.0.feed.see_own_write(wait).await;
         }
     }
 
     pub(super) fn problem(&self, input: &Input<'_>, failure: &Failure) -> Problem {
-        let (definition, finding) = (&self.0.definition, &input.plan.finding);
+        let (definition, inspection) = (&self.0.definition, &input.plan.inspection);
         let parameters: Vec<_> = (definition.parameters.iter().zip(input.values))
-            .zip(finding.parameters.iter().zip(&finding.uses))
+            .zip(inspection.parameters.iter().zip(&inspection.uses))
             .map(|((name, value), (kind, &uses))| Parameter { name, kind, uses, value: value.0.as_deref() })
             .collect();
         Problem::from_failure(failure, &parameters, definition.is_read())
@@ -135,8 +121,8 @@ impl Endpoint {
         encoding: Encoding,
         outcome: Option<Outcome>,
     ) -> HttpResponse {
-        let (shared, headers) = (&*self.0, input.request.headers());
-        let missing = shared.definition.policy.one.filter(|_| input.plan.statement.has_answer());
+        let (state, headers) = (&*self.0, input.request.headers());
+        let missing = state.definition.policy.one.filter(|_| input.plan.statement.has_answer());
         let response = match (result, missing) {
             (Err(failure), _) => Err(self.problem(input, failure)),
             (Ok(None), Some(StatusCode::NOT_FOUND)) => {
@@ -147,7 +133,7 @@ impl Endpoint {
             }
             (Ok(body), _) => http::success(
                 headers,
-                &shared.rules,
+                &state.headers,
                 input.plan.status,
                 body,
                 encoding,
@@ -155,12 +141,12 @@ impl Endpoint {
             ),
         };
         let mut response =
-            response.unwrap_or_else(|problem| problem.respond(headers, &shared.definition.pattern));
+            response.unwrap_or_else(|problem| problem.respond(headers, &state.definition.pattern));
         let outcome = outcome.filter(|_| result.is_ok() && !response.status().is_server_error());
         if let Some(outcome) = outcome {
             http::label_outcome(&mut response, outcome);
         }
-        shared.meter.record(&input.request.method, response.status(), outcome, input.arrived);
+        state.meter.record(&input.request.method, response.status(), outcome, input.arrived);
         response
     }
 }

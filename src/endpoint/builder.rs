@@ -1,13 +1,16 @@
 //! Declares an endpoint for a hand-written handler.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use actix_web::http::{Method, StatusCode};
 use anyhow::{Context, anyhow};
 
-use super::{Definition, Endpoint, Policy};
-use crate::inspect::{Subject, Watch};
-use crate::{Error, Larder};
+use super::definition::{Definition, Policy};
+use super::planner::Planner;
+use super::state::Endpoint;
+use crate::error::Error;
+use crate::inspect::{Declaration, Watch};
 
 /// Says what an [`Endpoint`] reads and who may see it. It is private until declared [`public`](Self::public).
 ///
@@ -25,7 +28,7 @@ use crate::{Error, Larder};
 /// ```
 #[must_use]
 pub struct EndpointBuilder {
-    larder: Larder,
+    planner: Arc<Planner>,
     name: String,
     policy: Policy,
     tables: Vec<String>,
@@ -33,9 +36,9 @@ pub struct EndpointBuilder {
 }
 
 impl EndpointBuilder {
-    pub(crate) fn new(larder: Larder, name: &str) -> Self {
+    pub(crate) fn new(planner: Arc<Planner>, name: &str) -> Self {
         let policy = Policy { cache: Some(true), one: Some(StatusCode::NOT_FOUND), ..Policy::default() };
-        Self { larder, name: name.to_owned(), policy, tables: Vec::new(), watches: Vec::new() }
+        Self { planner, name: name.to_owned(), policy, tables: Vec::new(), watches: Vec::new() }
     }
 
     /// Everyone gets the same answer for the same [`Key`](crate::Key), and shared caches may store it.
@@ -81,8 +84,8 @@ impl EndpointBuilder {
     /// It fails if a table or column does not exist, if nothing says when a value becomes stale,
     /// or if another endpoint has the same name.
     pub async fn build(self) -> Result<Endpoint, Error> {
-        let Self { larder, name, policy, mut tables, watches } = self;
-        let mut subject = Subject::default();
+        let Self { planner, name, policy, mut tables, watches } = self;
+        let mut declaration = Declaration::default();
         let whole = tables.clone();
         let mut parameters = Vec::new();
         for (column, part) in watches {
@@ -92,7 +95,7 @@ impl EndpointBuilder {
                 continue;
             }
             tables.push(table.to_owned());
-            subject.watches.push(Watch {
+            declaration.watches.push(Watch {
                 table: table.to_owned(),
                 column: column.to_owned(),
                 parameter: parameters.len(),
@@ -106,22 +109,22 @@ impl EndpointBuilder {
                 anyhow!("{name}: say what it depends on, with `reads`, `watch` or `fresh_within`").into()
             );
         }
-        if larder.0.planner.endpoints().iter().any(|other| other.0.definition.pattern == name) {
+        if planner.endpoints().iter().any(|other| other.0.definition.pattern == name) {
             return Err(
                 anyhow!("{name}: another endpoint has this name, and they would share entries").into()
             );
         }
-        subject.reads = Some(tables);
-        let endpoint = larder.declare(Definition {
+        declaration.reads = Some(tables);
+        let endpoint = planner.declare(Definition {
             method: Method::GET,
             pattern: name.clone(),
             policy,
-            subject,
+            declaration,
             parameters,
         });
-        let flaws = larder.0.planner.adopt(std::slice::from_ref(&endpoint)).await.context(name.clone())?;
-        match flaws.into_iter().flatten().next() {
-            Some(flaw) => Err(anyhow!("{name}: {flaw}").into()),
+        let errors = planner.adopt(std::slice::from_ref(&endpoint)).await.context(name.clone())?;
+        match errors.into_iter().flatten().next() {
+            Some(error) => Err(anyhow!("{name}: {error}").into()),
             None => Ok(endpoint),
         }
     }

@@ -1,15 +1,15 @@
 //! A write with a precondition: the check and the change are one transaction.
 
-use std::rc::Rc;
 use std::time::Duration;
 
 use actix_web::HttpResponse;
 use tokio_postgres::error::SqlState;
 
-use super::{Endpoint, Input};
-use crate::cache::{Body, Encoding};
+use super::answer::Input;
+use super::state::Endpoint;
+use crate::body::{Body, Encoding};
 use crate::http::{self, Precondition, Problem};
-use crate::postgres::{Access, Connection, Failure, Mode, pipelined};
+use crate::postgres::{Connection, Failure, Mode, pipelined};
 
 /// The GET runs read-only as it always does, and leaves no setting for the write. The snapshot
 /// is taken first, or Postgres would count the whole transaction as read-only and miss its conflicts.
@@ -34,7 +34,7 @@ impl Endpoint {
         read: &Self,
         read_input: &Input<'_>,
     ) -> Result<HttpResponse, Problem> {
-        if input.plan.finding.needs_no_transaction {
+        if input.plan.inspection.needs_no_transaction {
             return Err(Precondition::cannot_be_judged("this route commits by itself"));
         } else if !read_input.plan.statement.has_answer() {
             return Err(Precondition::cannot_be_judged("a GET of this URL has no ETag"));
@@ -54,7 +54,7 @@ impl Endpoint {
                 }
             }
         };
-        let written = match self.0.cache.database.run(Access::Write, input.arrived, work).await {
+        let written = match self.0.database.run(&self.0.queue, input.arrived, work).await {
             Ok(Ending::Written(body)) => Ok(body),
             Err(failure) => Err(failure),
             Ok(Ending::Unread(failure)) => {
@@ -64,14 +64,14 @@ impl Endpoint {
             }
             // Otherwise the client would fetch the same old ETag again, and fail again.
             Ok(Ending::Unmet(problem, current)) => {
-                if let Some((scope, ask)) = read.ask(read_input) {
-                    let source = Rc::new(read.run_statement(read_input.plan, read_input.values));
-                    self.0.cache.replace(scope, &ask, source, current.as_ref()).await;
+                if let Some((rules, request)) = read.cache_request(read_input) {
+                    let source = read.statement_source(read_input.plan, read_input.values);
+                    self.0.cache.replace(rules, &request, source, current.as_ref()).await;
                 }
                 return Err(problem);
             }
         };
-        self.see_write(written.as_ref().err()).await;
+        self.see_write(input.plan, written.as_ref().err()).await;
         Ok(self.finish(input, written.as_ref().map(Option::as_ref), encoding, None))
     }
 }

@@ -3,20 +3,18 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::panic::AssertUnwindSafe;
-use std::rc::Rc;
-use std::sync::Arc;
 
 use actix_web::http::Method;
 use actix_web::{HttpRequest, HttpResponse};
 use futures_util::FutureExt;
-use futures_util::future::LocalBoxFuture;
-use prometheus::IntCounter;
 use serde::Serialize;
 use tokio_postgres::Client;
 
-use super::statement::LARGEST_RESPONSE;
-use super::{Endpoint, Input, Plan, RunStatement};
-use crate::cache::{Loaded, Source};
+use super::answer::Input;
+use super::plan::Plan;
+use super::source::Work;
+use super::state::Endpoint;
+use super::statement::{LARGEST_RESPONSE, Output};
 use crate::clock::Moment;
 use crate::http::Problem;
 use crate::postgres::{Connection, Failure, Mode, Text, pipelined};
@@ -123,39 +121,38 @@ impl Endpoint {
                 );
             }
         };
-        let plan = self.0.plan.load_full().expect("an endpoint is built with a plan");
-        let input = Input { request, arrived, plan: &plan, caller: key.caller.as_deref(), values: &values };
-
-        let mut load = Some(load);
-        let mut source = || -> Rc<dyn Source> {
-            let stamp = self.run_statement(&plan, &values[..definition.parameters.len()]);
-            Rc::new(Loader { stamp, load: load.take().expect("a hit ends the request") })
+        let (caller, mut load) = (key.caller.as_deref(), Some(load));
+        let mut source = |plan: &_| {
+            let watched = values[..definition.parameters.len()].to_vec();
+            self.source(plan, Loader { watched, load: load.take().expect("a hit ends the request") })
         };
-        match self.answer_at_once(&input, &mut source) {
-            Some(response) => response,
-            None => Box::pin(self.answer(&input, source())).await,
+        if let Some(plan) = &*self.plan()
+            && let Some(response) = self
+                .answer_at_once(&Input { request, arrived, plan, caller, values: &values }, || source(plan))
+        {
+            return response;
         }
-    }
-
-    pub(crate) fn run_statement(&self, plan: &Arc<Plan>, values: &[Text]) -> RunStatement {
-        RunStatement { plan: plan.clone(), values: values.to_vec(), queries: self.0.meter.queries.clone() }
+        let answer = async {
+            let plan = &self.current_plan(arrived).await;
+            self.answer(&Input { request, arrived, plan, caller, values: &values }, source(plan)).await
+        };
+        Box::pin(answer).await
     }
 }
 
 struct Loader<F> {
-    /// Gives the origin and the tags.
-    stamp: RunStatement,
+    /// The values of the plan's statement, which gives only the server and the tags.
+    watched: Vec<Text>,
     load: F,
 }
 
-impl<T: Serialize, F: AsyncFn(&Client) -> Result<Option<T>, LoadError>> Source for Loader<F> {
-    fn load<'a>(&'a self, connection: &'a Connection) -> LocalBoxFuture<'a, Result<Loaded, Failure>> {
-        let work = async move {
-            let RunStatement { plan, values, .. } = &self.stamp;
-            let (begin, stamp) =
-                (connection.begin(Mode::ReadOnly), plan.statement.send(connection, values).await?);
-            let mut loaded =
-                plan.statement.read(connection, pipelined(connection, &begin, stamp, "").await).await?;
+impl<T: Serialize, F: AsyncFn(&Client) -> Result<Option<T>, LoadError> + 'static> Work for Loader<F> {
+    async fn run(&self, plan: &Plan, connection: &Connection) -> Result<Output, Failure> {
+        let work = async {
+            let (begin, tags) =
+                (connection.begin(Mode::ReadOnly), plan.statement.send(connection, &self.watched).await?);
+            let mut output =
+                plan.statement.read(connection, pipelined(connection, &begin, tags, "").await).await?;
             let value = AssertUnwindSafe((self.load)(connection)).catch_unwind().await;
             let value = value.unwrap_or_else(|_| Err("the loader panicked".into())).map_err(|error| {
                 error.downcast::<tokio_postgres::Error>().map_or_else(internal, |error| Failure::from(*error))
@@ -165,18 +162,12 @@ impl<T: Serialize, F: AsyncFn(&Client) -> Result<Option<T>, LoadError>> Source f
                 if json.len() > LARGEST_RESPONSE {
                     return Err(Failure::TooLarge);
                 }
-                loaded.json = Some(json.into_boxed_slice().into());
+                output.json = Some(json.into_boxed_slice().into());
             }
-            Ok(loaded)
+            Ok(output)
         };
-        Box::pin(async move {
-            let loaded = work.await;
-            connection.roll_back_after(async { loaded }).await
-        })
-    }
-
-    fn queries(&self) -> &IntCounter {
-        &self.stamp.queries
+        let output = work.await;
+        connection.roll_back_after(async { output }).await
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use actix_web::http::{Method, StatusCode};
 use prometheus::{Histogram, IntCounter};
 
-use super::Definition;
+use super::definition::Definition;
 use crate::cache::Outcome;
 use crate::clock::Moment;
 use crate::metrics::Metrics;

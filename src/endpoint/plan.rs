@@ -1,145 +1,109 @@
-//! How an endpoint is served on the schema as it is now.
+//! How an endpoint is served on the schema as it is now, in one epoch.
 
-use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use actix_web::http::StatusCode;
+use serde::Serialize;
 
+use super::caching::{Caching, is_followed};
+use super::definition::Definition;
 use super::statement::Statement;
-use super::{DEFAULT_BOUND, Definition, Shared};
-use crate::cache::{KeySpace, Scope};
-use crate::changes::{Dependencies, LogState, SchemaWatch};
-use crate::inspect::{Finding, TableUse};
+use crate::cache::{KeySpace, Rules};
+use crate::changes::{Dependencies, Epoch, LogState, SchemaCheck, Versions};
+use crate::clock::Moment;
+use crate::inspect::Inspection;
 
-/// Whether an endpoint is cached, and if not, why.
-#[derive(Debug, PartialEq)]
-pub enum Verdict {
-    Off,
-    /// The answer can change with no write to a table.
-    Unwatchable(String),
-    /// Changes to its tables are not being logged, which can be mended.
-    Unlogged(String),
-    /// `timed` says why entries also expire by `@fresh-within`.
-    Cached {
-        watches: String,
-        timed: Option<String>,
-    },
-}
-
-impl Verdict {
-    pub fn new(definition: &Definition, finding: &Finding, log: LogState) -> Self {
-        let names = |logged: bool, name: fn(&TableUse, &Definition) -> String| -> Vec<String> {
-            let tables = finding.tables.iter().filter(|table| is_followed(table, log) == logged);
-            tables.map(|table| name(table, definition)).collect()
-        };
-        let unlogged = names(false, |table, _| table.name.clone()).join(", ");
-        let unlogged = log.trouble().or_else(|| {
-            (!unlogged.is_empty()).then(|| format!("{unlogged} has no working trigger; run `larder install`"))
-        });
-        let unwatchable = (!finding.unwatchable.is_empty()).then(|| finding.unwatchable.join("; "));
-        let watches = names(true, describe).join(", ");
-        let allows_age = definition.policy.fresh_within.is_some_and(|bound| !bound.is_zero());
-        match (unwatchable, unlogged) {
-            _ if !definition.wants_cache() || !Statement::can_be_cached(definition, finding) => Self::Off,
-            (Some(reason), _) if !allows_age => Self::Unwatchable(reason),
-            // Time must not stand in while the log is only waiting, or a route that always shows its
-            // instance's own writes would briefly stop doing so.
-            (_, Some(reason)) if !allows_age || log == LogState::Waiting => Self::Unlogged(reason),
-            (unwatchable, unlogged) => Self::Cached { watches, timed: unwatchable.or(unlogged) },
-        }
-    }
-}
-
-/// What the endpoint watches once all of its triggers are there.
-pub fn all_watches(definition: &Definition, finding: &Finding) -> String {
-    finding.tables.iter().map(|table| describe(table, definition)).collect::<Vec<_>>().join(", ")
-}
-
-fn is_followed(table: &TableUse, log: LogState) -> bool {
-    table.is_logged && log == LogState::Live
-}
-
-fn describe(table: &TableUse, definition: &Definition) -> String {
-    let watches: Vec<String> = table
-        .watches
-        .iter()
-        .map(|watch| format!("{}.{} = :{}", table.name, watch.column, definition.parameters[watch.parameter]))
-        .collect();
-    if watches.is_empty() { format!("all of {}", table.name) } else { watches.join(", ") }
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Off => write!(formatter, "not cached"),
-            Self::Unwatchable(reason) => {
-                write!(formatter, "not cached: {reason}. `@fresh-within 60s` would cache it by time")
-            }
-            Self::Unlogged(reason) => write!(formatter, "not cached: {reason}"),
-            Self::Cached { watches, timed } => {
-                match timed {
-                    Some(reason) => write!(formatter, "cached by time, as {reason}")?,
-                    None => write!(formatter, "cached")?,
-                }
-                write!(formatter, "; watches {}", if watches.is_empty() { "no table" } else { watches })
-            }
-        }
-    }
-}
+/// How far behind Postgres an answer may be, unless its endpoint says otherwise.
+const DEFAULT_BOUND: Duration = Duration::from_millis(100);
 
 pub struct Plan {
-    pub finding: Finding,
-    pub verdict: Verdict,
+    pub inspection: Arc<Inspection>,
+    pub caching: Caching,
     pub status: StatusCode,
-    pub schema: Arc<SchemaWatch>,
-    /// Present when it is cached.
-    pub(super) scope: Option<Arc<Scope>>,
+    pub(super) schema: Arc<SchemaCheck>,
+    pub(super) epoch: Arc<Epoch>,
+    /// Present if it is cached, or would be after `install`.
+    pub(super) rules: Option<Arc<Rules>>,
     pub(super) statement: Statement,
+}
+
+/// Everything but a request that decides what an entry holds and how it is judged.
+#[derive(Serialize)]
+struct Identity<'a> {
+    server: &'a str,
+    epoch: Option<&'a str>,
+    versions: &'a Versions,
+    settings: &'a [String],
+    /// The statement, or a loader's name.
+    producer: &'a str,
+    is_object: bool,
+    is_timed: bool,
+    tables: &'a [(u32, bool)],
+    tags: &'a [&'a str],
 }
 
 impl Plan {
     /// Entries stamped before `floor` are not used.
     pub(super) fn new(
-        Shared { definition, is_distrusted, .. }: &Shared,
-        finding: Finding,
-        schema: Arc<SchemaWatch>,
+        definition: &Definition,
+        inspection: Arc<Inspection>,
+        schema: Arc<SchemaCheck>,
+        epoch: Arc<Epoch>,
         floor: i64,
+        is_distrusted: &Arc<AtomicBool>,
     ) -> Self {
-        let (policy, era) = (&definition.policy, &schema.era);
-        let verdict = Verdict::new(definition, &finding, era.log);
-        let followed = || finding.tables.iter().filter(|table| is_followed(table, era.log));
+        let (policy, caching) = (&definition.policy, Caching::new(definition, &inspection, epoch.log));
+        let followed = || inspection.tables.iter().filter(|table| is_followed(table, epoch.log));
         let tags: Vec<&str> = followed()
             .flat_map(|table| &table.watches)
             .flat_map(|watch| &watch.tags)
             .map(String::as_str)
             .collect();
-        let statement =
-            Statement::new(definition, &finding, matches!(verdict, Verdict::Cached { .. }).then_some(&tags));
-
-        let mut scope = None;
-        if let Verdict::Cached { timed, .. } = &verdict {
-            let members = followed()
-                .flat_map(|table| table.members.iter().map(|&member| (member, !table.watches.is_empty())));
-            let producer = definition.subject.sql.as_ref().unwrap_or(&definition.pattern);
-            let shape = if policy.one.is_some() { "object" } else { "array" };
-            let default_stale = policy.max_age.filter(|_| policy.is_public).unwrap_or(0);
-            let (tags, verdict) = (tags.concat(), verdict.to_string());
-            let mut parts = vec![producer.as_str(), shape, &tags, &verdict];
-            parts.extend(finding.settings.iter().map(String::as_str));
-            scope = Some(Arc::new(Scope {
+        let statement = Statement::new(definition, &inspection, caching.is_cached().then_some(&tags));
+        let tables: Vec<(u32, bool)> = followed()
+            .flat_map(|table| table.members.iter().map(|&member| (member, !table.watches.is_empty())))
+            .collect();
+        let is_timed = matches!(caching, Caching::Cached { timed: Some(_), .. });
+        let identity = Identity {
+            server: &epoch.server,
+            epoch: epoch.id.as_deref(),
+            versions: &inspection.versions,
+            settings: &inspection.settings,
+            producer: definition.declaration.sql.as_ref().unwrap_or(&definition.pattern),
+            is_object: policy.one.is_some(),
+            is_timed,
+            tables: &tables,
+            tags: &tags,
+        };
+        let default_stale =
+            Duration::from_secs(policy.max_age.filter(|_| policy.is_public).unwrap_or(0).into());
+        let rules = caching.is_possible().then(|| {
+            Arc::new(Rules {
                 name: definition.pattern.clone(),
-                keys: KeySpace::new(era, &finding.versions, &parts),
-                is_distrusted: is_distrusted.clone(),
-                is_order_open: finding.is_order_open,
+                keys: KeySpace::new(&identity),
                 schema: schema.clone(),
-                dependencies: Dependencies::new(era.clone(), members, floor),
+                dependencies: Dependencies::new(epoch.clone(), tables.iter().copied(), floor),
+                is_logged: caching.is_cached(),
                 bound: policy.fresh_within.unwrap_or(DEFAULT_BOUND),
-                is_timed: timed.is_some(),
-                stale_if_error: policy.stale_if_error.unwrap_or(Duration::from_secs(default_stale.into())),
-            }));
-        }
+                is_timed,
+                stale_if_error: policy.stale_if_error.unwrap_or(default_stale),
+                is_order_open: inspection.is_order_open,
+                is_distrusted: is_distrusted.clone(),
+            })
+        });
         let usual = if statement.has_answer() { StatusCode::OK } else { StatusCode::NO_CONTENT };
-        Self { status: policy.status.unwrap_or(usual), finding, verdict, schema, scope, statement }
+        Self { status: policy.status.unwrap_or(usual), inspection, caching, schema, epoch, rules, statement }
+    }
+
+    pub(super) fn is_outdated(&self) -> bool {
+        self.schema.broken_at().or(self.epoch.ended_at()).is_some()
+    }
+
+    /// Since when another plan has been on its way, if one is.
+    pub(super) fn unsettled_since(&self) -> Option<Moment> {
+        let waiting = (self.epoch.log == LogState::Waiting).then_some(self.epoch.began_at);
+        self.schema.broken_at().or(self.epoch.ended_at()).or(waiting)
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps each endpoint's plan in step with the schema.
+//! Keeps each endpoint's plan in step with the schema and the epoch.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
@@ -7,38 +7,51 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
+use super::caching::Caching;
+use super::definition::Definition;
+use super::plan::Plan;
 use super::retries::Retries;
-use super::{Endpoint, Plan, Shared, Verdict};
+use super::state::{Endpoint, State};
 use crate::cache::Cache;
-use crate::changes::SchemaWatch;
+use crate::changes::{Feed, SchemaCheck};
 use crate::clock::Moment;
-use crate::inspect::{Flaw, Subject, inspect};
+use crate::inspect::{Declaration, RouteError, inspect};
 use crate::metrics::Metrics;
-use crate::postgres::Failure;
+use crate::postgres::{Database, Failure};
 
 /// A first poll may have minutes of log to read.
 const POLL_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Planner {
     cache: Arc<Cache>,
+    database: Arc<Database>,
+    feed: Arc<Feed>,
     metrics: Arc<Metrics>,
-    endpoints: Mutex<Vec<Weak<Shared>>>,
+    endpoints: Mutex<Vec<Weak<State>>>,
 }
 
 impl Planner {
-    pub fn new(cache: Arc<Cache>, metrics: Arc<Metrics>) -> Self {
-        Self { cache, metrics, endpoints: Mutex::default() }
+    pub fn new(cache: Arc<Cache>, database: Arc<Database>, feed: Arc<Feed>, metrics: Arc<Metrics>) -> Self {
+        Self { cache, database, feed, metrics, endpoints: Mutex::default() }
+    }
+
+    /// An endpoint with no plan yet, for [`Self::adopt`].
+    pub fn declare(&self, definition: Definition) -> Endpoint {
+        Endpoint::new(definition, self.cache.clone(), self.database.clone(), self.feed.clone(), &self.metrics)
     }
 
     /// Gives new endpoints their first plans, and keeps them planned for as long as they live.
-    /// Returns the flaw of each that has one.
-    pub async fn adopt(&self, endpoints: &[Endpoint]) -> Result<Vec<Option<Flaw>>, Failure> {
+    /// Returns the error of each that has one.
+    pub async fn adopt(&self, endpoints: &[Endpoint]) -> Result<Vec<Option<RouteError>>, Failure> {
         {
             let mut known = self.endpoints.lock();
             known.retain(|endpoint| endpoint.strong_count() > 0);
             known.extend(endpoints.iter().map(|endpoint| Arc::downgrade(&endpoint.0)));
         }
-        self.plan(endpoints).await
+        let errors = self.plan(endpoints).await;
+        // The epoch may have ended meanwhile, while they had no plan to be found outdated.
+        endpoints.iter().for_each(|endpoint| self.follow_epoch(endpoint));
+        errors
     }
 
     /// The endpoints that have a plan.
@@ -47,9 +60,15 @@ impl Planner {
         known
             .iter()
             .filter_map(Weak::upgrade)
-            .filter(|shared| shared.plan.load().is_some())
             .map(Endpoint)
+            .filter(|endpoint| endpoint.plan().is_some())
             .collect()
+    }
+
+    pub fn is_up_to_date(&self) -> bool {
+        self.endpoints()
+            .iter()
+            .all(|endpoint| endpoint.plan().as_ref().is_some_and(|plan| !plan.is_outdated()))
     }
 
     /// Runs for ever. Until an endpoint has its new plan, it runs its old statement uncached.
@@ -57,17 +76,18 @@ impl Planner {
         let mut retries = Retries::default();
         loop {
             let mut outdated = self.endpoints();
+            outdated.iter().for_each(|endpoint| self.follow_epoch(endpoint));
             outdated.retain(|endpoint| {
-                endpoint.0.plan.load().as_ref().is_some_and(|plan| plan.schema.is_broken())
+                endpoint.plan().as_ref().is_some_and(|plan| plan.schema.broken_at().is_some())
             });
             retries.keep_only(outdated.iter().map(Endpoint::id));
             outdated.retain(|endpoint| retries.is_due(endpoint.id(), Moment::now()));
             if !outdated.is_empty() {
-                let flaws = self.plan(&outdated).await;
+                let errors = self.plan(&outdated).await;
                 for (index, endpoint) in outdated.iter().enumerate() {
-                    let trouble = match flaws.as_ref().map(|flaws| &flaws[index]) {
-                        Ok(Some(flaw)) => {
-                            format!("it does not fit the schema any more: {flaw}; run `larder check`")
+                    let trouble = match errors.as_ref().map(|errors| &errors[index]) {
+                        Ok(Some(error)) => {
+                            format!("it does not fit the schema any more: {error}; run `larder check`")
                         }
                         Ok(None) => {
                             "its schema keeps changing, or LARDER_FEED_URL has another role or database"
@@ -85,63 +105,118 @@ impl Planner {
                 }
             }
             drop(outdated);
-            retries.next_due(Moment::now()).limit(self.cache.feed.schema_changed()).await;
+            retries.next_due(Moment::now()).limit(self.feed.plans_outdated()).await;
         }
     }
 
-    async fn plan(&self, endpoints: &[Endpoint]) -> Result<Vec<Option<Flaw>>, Failure> {
-        let Cache { database, feed, .. } = &*self.cache;
-        let subjects: Vec<&Subject> =
-            endpoints.iter().map(|endpoint| &endpoint.0.definition.subject).collect();
-        let findings = inspect(&database.connector, None, &subjects).await?;
-        feed.catch_up_within(Moment::now(), POLL_PATIENCE).await;
-        let era = feed.era().ok_or(Failure::Unavailable("the change feed has not connected".into()))?;
+    /// A new epoch with the same schema needs new keys and marks, and no new inspection.
+    fn follow_epoch(&self, endpoint: &Endpoint) {
+        if let Some(old) = &*endpoint.plan()
+            && old.epoch.ended_at().is_some()
+            && old.schema.broken_at().is_none()
+            && let Some(epoch) = self.feed.epoch()
+        {
+            let (State { definition, is_distrusted, .. }, inspection) =
+                (&*endpoint.0, old.inspection.clone());
+            publish(endpoint, Plan::new(definition, inspection, old.schema.clone(), epoch, 0, is_distrusted));
+        }
+    }
 
-        let mut plans = Vec::new();
-        let mut flaws = Vec::new();
-        for (Endpoint(shared), finding) in endpoints.iter().zip(findings) {
+    async fn plan(&self, endpoints: &[Endpoint]) -> Result<Vec<Option<RouteError>>, Failure> {
+        let declarations: Vec<&Declaration> =
+            endpoints.iter().map(|endpoint| &endpoint.0.definition.declaration).collect();
+        let mut errors = Vec::new();
+        let mut inspected = Vec::new();
+        for (endpoint, inspection) in
+            endpoints.iter().zip(inspect(&self.database.connector, None, &declarations).await?)
+        {
+            let sound = inspection
+                .map(|it| inspected.push((endpoint, Arc::new(SchemaCheck::new(it.versions.clone())), it)));
+            errors.push(sound.err());
+        }
+        self.feed.register(inspected.iter().map(|(_, schema, _)| Arc::downgrade(schema)).collect()).await;
+        let now = Moment::now();
+        self.feed.catch_up_within(now, now, POLL_PATIENCE).await;
+        let epoch =
+            self.feed.epoch().ok_or(Failure::Unavailable("the change feed has not connected".into()))?;
+
+        if !inspected.is_empty() {
+            self.database.forget_statements();
+        }
+        for (endpoint, schema, inspection) in inspected {
             // DDL that is undone brings back old keys, and entries loaded in between must stay unused.
-            let is_after_ddl =
-                shared.plan.load().as_ref().is_some_and(|old| Arc::ptr_eq(&old.schema.era, &era));
-            let floor = if is_after_ddl { era.position() } else { 0 };
-            let planned = finding.map(|finding| {
-                let schema = Arc::new(SchemaWatch::new(era.clone(), finding.versions.clone()));
-                plans.push((shared, Plan::new(shared, finding, schema, floor)));
-            });
-            flaws.push(planned.err());
+            let is_after_ddl = endpoint.plan().as_ref().is_some_and(|old| Arc::ptr_eq(&old.epoch, &epoch));
+            let floor = if is_after_ddl { epoch.position() } else { 0 };
+            let State { definition, is_distrusted, .. } = &*endpoint.0;
+            publish(
+                endpoint,
+                Plan::new(definition, inspection.into(), schema, epoch.clone(), floor, is_distrusted),
+            );
         }
-        feed.register(plans.iter().map(|(_, plan)| Arc::downgrade(&plan.schema)).collect()).await;
-        feed.catch_up_within(Moment::now(), POLL_PATIENCE).await;
-
-        if !plans.is_empty() {
-            database.forget_statements();
-        }
-        for (shared, plan) in plans {
-            let plan = Arc::new(plan);
-            shared.was_cached.fetch_or(plan.scope.is_some(), SeqCst);
-            let old = shared.plan.swap(Some(plan.clone()));
-            let (route, verdict) = (&shared.definition.pattern, plan.verdict.to_string());
-            match (old.as_ref().map(|old| &old.verdict), &plan.verdict) {
-                (Some(old), new) if old == new => {}
-                (_, Verdict::Unlogged(_) | Verdict::Unwatchable(_)) => {
-                    warn!(route, verdict, "served from Postgres")
-                }
-                (Some(_), _) => info!(route, verdict, "the route was read again"),
-                (None, _) => {}
-            }
-        }
-        Ok(flaws)
+        Ok(errors)
     }
 
     pub fn update_gauges(&self) {
         let is_unlogged = |endpoint: &&Endpoint| {
-            endpoint.0.plan.load().as_ref().is_some_and(|plan| match plan.verdict {
-                Verdict::Unlogged(_) => true,
-                Verdict::Cached { .. } => plan.schema.is_broken(),
-                Verdict::Unwatchable(_) => endpoint.0.was_cached.load(SeqCst),
-                Verdict::Off => false,
+            endpoint.plan().as_ref().is_some_and(|plan| match plan.caching {
+                Caching::Unlogged(_) => true,
+                Caching::Cached { .. } => plan.is_outdated(),
+                Caching::Unwatchable(_) => endpoint.0.was_cached.load(SeqCst),
+                Caching::Off => false,
             })
         };
         self.metrics.routes_missing_triggers.set(self.endpoints().iter().filter(is_unlogged).count() as i64);
+    }
+}
+
+fn publish(endpoint: &Endpoint, plan: Plan) {
+    let plan = Arc::new(plan);
+    let old = endpoint.set_plan(plan.clone());
+    let (route, caching) = (&endpoint.0.definition.pattern, plan.caching.to_string());
+    match (old.as_ref().map(|old| &old.caching), &plan.caching) {
+        (Some(old), new) if old == new => {}
+        (_, Caching::Unlogged(_) | Caching::Unwatchable(_)) => warn!(route, caching, "served from Postgres"),
+        (Some(_), _) => info!(route, caching, "the route was read again"),
+        (None, _) => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::Engine;
+    use crate::local::Postgres;
+    use crate::settings::Settings;
+    use crate::{endpoint::EndpointBuilder, endpoint::needed_triggers, eventually, install};
+
+    #[tokio::test]
+    async fn only_a_change_to_its_own_schema_has_an_endpoint_inspected_again() {
+        let folder = tempfile::tempdir().unwrap();
+        let server = Postgres::start(folder.path(), &[]).unwrap();
+        let engine = Engine::start(Settings::new(server.url())).await.unwrap();
+        let session = engine.database.connector.session(None).await.unwrap();
+        session.batch_execute("create table a (); create table b ()").await.unwrap();
+        let build = |table| EndpointBuilder::new(engine.planner.clone(), table).reads(table).build();
+        let endpoints = [build("a").await.unwrap(), build("b").await.unwrap()];
+        let plans = || endpoints.each_ref().map(|endpoint| endpoint.plan().clone().unwrap());
+        let after = async |sql: &str| {
+            let before = plans();
+            session.batch_execute(sql).await.unwrap();
+            eventually(|| !Arc::ptr_eq(&before[0], &plans()[0]) && engine.planner.is_up_to_date()).await;
+            eventually(|| plans().iter().all(|plan| plan.caching.is_cached())).await;
+            [0, 1].map(|index| !Arc::ptr_eq(&before[index].inspection, &plans()[index].inspection))
+        };
+
+        let first = plans();
+        assert!(matches!(first[0].caching, Caching::Unlogged(_)));
+        let triggers = needed_triggers(
+            endpoints.iter().zip(&first).map(|(it, plan)| (it.definition(), &*plan.inspection)),
+        );
+        assert_eq!(after(&format!("begin; {} commit", install::script(&triggers, None))).await, [true, true]);
+        assert_eq!(after("alter table a add n int").await, [true, false]);
+        assert_eq!(after("truncate larder.larder_changes").await, [false, false]);
+
+        drop(endpoints);
+        eventually(|| engine.planner.endpoints().is_empty()).await;
     }
 }

@@ -1,19 +1,18 @@
 //! Wraps a statement so that Postgres returns the finished JSON, and runs it in one round trip.
 
 use std::error::Error as StdError;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use bytes::Bytes;
-use futures_util::future::LocalBoxFuture;
-use prometheus::IntCounter;
+use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
 use tokio_postgres::{Error, Row};
 
-use super::{Definition, Plan};
-use crate::cache::{Loaded, Source};
-use crate::inspect::Finding;
-use crate::postgres::lexer::{self, Token, quote_name};
-use crate::postgres::{Access, Connection, Failure, ORIGIN, Query, Text};
+use super::definition::Definition;
+use crate::changes::Tags;
+use crate::inspect::Inspection;
+use crate::postgres::lexer::{self, Token};
+use crate::postgres::{Access, Connection, Failure, Query, SERVER, Text};
 
 pub const LARGEST_RESPONSE: usize = 16 << 20;
 
@@ -32,12 +31,21 @@ fn marker(reason: &str) -> String {
 const QUERIES: &[&str] = &["select", "insert", "update", "delete", "merge", "values", "table", "("];
 
 enum Form {
-    /// One row: the JSON, and for a cached endpoint the origin and the tags.
+    /// One row: the JSON, and for a cached endpoint the server and the tags.
     Wrapped,
     /// It returns no columns.
     Silent,
     /// CALL, SHOW and their kind cannot be wrapped. A second statement turns their rows into JSON.
     Utility { one: bool },
+}
+
+#[derive(Default)]
+pub struct Output {
+    /// `None` when there is no such thing.
+    pub json: Option<Bytes>,
+    pub tags: Tags,
+    /// The server that answered, if the endpoint is cached.
+    pub server: Option<String>,
 }
 
 pub struct Statement {
@@ -49,38 +57,38 @@ pub struct Statement {
 
 impl Statement {
     /// `tags` is present for a cached endpoint.
-    pub fn new(definition: &Definition, finding: &Finding, tags: Option<&Vec<&str>>) -> Self {
+    pub fn new(definition: &Definition, inspection: &Inspection, tags: Option<&Vec<&str>>) -> Self {
         let one = definition.policy.one.is_some();
         let access = if definition.is_read() { Access::Read } else { Access::Write };
         let extras = tags.map_or(String::new(), |tags| {
             format!(
-                ", {ORIGIN}, {}",
+                ", {SERVER}, {}",
                 if tags.is_empty() { "'{}'::bigint[]".into() } else { tags.join(" || ") }
             )
         });
-        let (sql, form) = match &definition.subject.sql {
+        let (sql, form) = match &definition.declaration.sql {
             None => (format!("select null::text{extras}"), Form::Wrapped),
-            Some(sql) if finding.columns.is_empty() => (sql.clone(), Form::Silent),
+            Some(sql) if inspection.columns.is_empty() => (sql.clone(), Form::Silent),
             Some(sql) => match wrapped(sql, one, definition.is_read(), &extras) {
                 Some(wrapped) => (wrapped, Form::Wrapped),
                 None => (sql.clone(), Form::Utility { one }),
             },
         };
         Self {
-            query: Query { sql, types: finding.parameters.clone() },
+            query: Query { sql, types: inspection.parameters.clone() },
             form,
             access,
-            reusable: !finding.would_freeze,
+            reusable: !inspection.would_freeze,
         }
     }
 
-    /// Only a wrapped statement can also return its origin and tags.
-    pub fn can_be_cached(definition: &Definition, finding: &Finding) -> bool {
+    /// Only a wrapped statement can also return its server and tags.
+    pub fn can_be_cached(definition: &Definition, inspection: &Inspection) -> bool {
         definition
-            .subject
+            .declaration
             .sql
             .as_ref()
-            .is_none_or(|sql| !finding.columns.is_empty() && split_with(sql).is_some())
+            .is_none_or(|sql| !inspection.columns.is_empty() && split_with(sql).is_some())
     }
 
     pub fn has_answer(&self) -> bool {
@@ -93,7 +101,7 @@ impl Statement {
         connection: &Connection,
         values: &[Text],
         is_contained: bool,
-    ) -> Result<Loaded, Failure> {
+    ) -> Result<Output, Failure> {
         let rows =
             connection.run_alone(self.access, is_contained, self.send(connection, values).await?).await;
         self.read(connection, rows).await
@@ -117,7 +125,7 @@ impl Statement {
         &self,
         connection: &Connection,
         rows: Result<Vec<Row>, Error>,
-    ) -> Result<Loaded, Failure> {
+    ) -> Result<Output, Failure> {
         let rows = match rows {
             Ok(rows) => rows,
             Err(error) => {
@@ -125,28 +133,28 @@ impl Statement {
                     error.as_db_error().is_some_and(|error| error.message().contains(&marker(reason)))
                 };
                 return match () {
-                    () if is(NO_ROW) => Ok(Loaded { json: None, tags: None, origin: None }),
+                    () if is(NO_ROW) => Ok(Output::default()),
                     () if is(TOO_LARGE) => Err(Failure::TooLarge),
                     () => Err(error.into()),
                 };
             }
         };
-        let mut loaded = Loaded { json: None, tags: None, origin: None };
+        let mut output = Output::default();
         match (&self.form, rows.first()) {
             (Form::Wrapped, Some(row)) => {
-                loaded.json =
+                output.json =
                     row.try_get::<_, Option<Raw<'_>>>(0)?.map(|json| Bytes::copy_from_slice(json.0));
                 if row.len() > 1 {
-                    loaded.origin = row.try_get(1)?;
-                    loaded.tags = row.try_get::<_, Vec<Option<i64>>>(2)?.into_iter().collect();
+                    output.server = row.try_get(1)?;
+                    output.tags = row.try_get::<_, Vec<Option<i64>>>(2)?.into_iter().collect();
                 }
             }
             (Form::Utility { one }, _) => {
-                loaded.json = Box::pin(rows_to_json(connection, &rows, *one)).await?
+                output.json = Box::pin(rows_to_json(connection, &rows, *one)).await?
             }
             _ => {}
         }
-        Ok(loaded)
+        Ok(output)
     }
 }
 
@@ -203,7 +211,7 @@ async fn rows_to_json(connection: &Connection, rows: &[Row], one: bool) -> Resul
     for row in rows {
         let fields: Vec<String> = (1..)
             .zip(row.columns())
-            .map(|(number, column)| format!("${number} as {}", quote_name(column.name())))
+            .map(|(number, column)| format!("${number} as {}", escape_identifier(column.name())))
             .collect();
         let cells =
             (0..row.len()).map(|index| row.try_get(index)).collect::<Result<Vec<Option<Raw<'_>>>, _>>()?;
@@ -252,25 +260,6 @@ impl ToSql for Raw<'_> {
     }
 
     to_sql_checked!();
-}
-
-/// The source of a route file: its statement, with one request's values.
-pub struct RunStatement {
-    pub plan: Arc<Plan>,
-    pub values: Vec<Text>,
-    pub queries: IntCounter,
-}
-
-impl Source for RunStatement {
-    fn load<'a>(&'a self, connection: &'a Connection) -> LocalBoxFuture<'a, Result<Loaded, Failure>> {
-        // After DDL it may run code that it did not run when it was inspected.
-        let is_contained = self.plan.finding.is_contained && self.plan.schema.holds();
-        Box::pin(self.plan.statement.run(connection, &self.values, is_contained))
-    }
-
-    fn queries(&self) -> &IntCounter {
-        &self.queries
-    }
 }
 
 #[cfg(test)]

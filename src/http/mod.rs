@@ -12,4 +12,4 @@ pub use blame::Parameter;
 pub use negotiate::{demands_current, preferred_encoding};
 pub use precondition::Precondition;
 pub use problem::Problem;
-pub use respond::{CacheRules, label_outcome, success};
+pub use respond::{CacheHeaders, label_outcome, success};

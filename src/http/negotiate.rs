@@ -2,7 +2,7 @@
 
 use actix_web::http::header::{ACCEPT_ENCODING, CACHE_CONTROL, HeaderMap, HeaderName, IF_NONE_MATCH};
 
-use crate::cache::Encoding;
+use crate::body::Encoding;
 
 /// The members of a list, which may be spread over several lines.
 pub(super) fn members(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {

@@ -5,7 +5,7 @@ use actix_web::http::header::{HeaderMap, HeaderName, IF_MATCH, IF_NONE_MATCH, IF
 
 use super::Problem;
 use super::negotiate::members;
-use crate::cache::{Body, Encoding};
+use crate::body::{Body, Encoding};
 
 /// Each list is absent if its header is.
 pub struct Precondition<'a> {

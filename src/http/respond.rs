@@ -9,17 +9,18 @@ use actix_web::http::header::{
 
 use super::negotiate::already_has;
 use super::{Precondition, Problem, sending};
-use crate::cache::{Body, Bypass, Encoding, Outcome, Tier};
+use crate::body::{Body, Encoding};
+use crate::cache::{Bypass, Outcome, Tier};
 
 /// What one route tells browsers and CDNs.
-pub struct CacheRules {
+pub struct CacheHeaders {
     cache_control: HeaderValue,
     when_stale: HeaderValue,
     vary: HeaderValue,
     is_read: bool,
 }
 
-impl CacheRules {
+impl CacheHeaders {
     pub fn for_reads(is_public: bool, max_age: Option<u32>) -> Self {
         let when_stale = if is_public { "no-cache" } else { "private, no-store" };
         let scope = if is_public { "public" } else { "private" };
@@ -51,7 +52,7 @@ impl CacheRules {
 /// `body` must be ready for `wanted`.
 pub fn success(
     request: &HeaderMap,
-    rules: &CacheRules,
+    rules: &CacheHeaders,
     status: StatusCode,
     body: Option<&Body>,
     wanted: Encoding,

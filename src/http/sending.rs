@@ -10,7 +10,7 @@ use actix_web::body::{BodySize, BoxBody, MessageBody};
 use bytes::Bytes;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::cache::Body;
+use crate::body::Body;
 use crate::clock::Moment;
 
 /// Bodies up to this size are always sent.

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use tokio_postgres::types::{Oid, Type};
 
 use super::facts::Facts;
-use super::{Finding, Inspector, Stop, Subject};
+use super::{Declaration, Inspection, Inspector, Stop};
 use crate::postgres::FIRST_USER_OID;
 use crate::postgres::lexer::{self, Kind, Token};
 
@@ -76,8 +76,8 @@ impl Inspector {
     pub(super) async fn judge_functions(
         &mut self,
         facts: &mut Facts,
-        subject: &Subject,
-        finding: &mut Finding,
+        declaration: &Declaration,
+        inspection: &mut Inspection,
     ) -> Result<HashMap<Oid, String>, Stop> {
         let (mut judged, mut names, mut builtins) =
             (BTreeSet::new(), BTreeSet::<String>::new(), HashMap::new());
@@ -96,7 +96,7 @@ impl Inspector {
             let rows = self.ask(&FUNCTIONS, &values).await?;
             let new: Vec<_> = rows.iter().filter(|row| judged.insert(row.get::<_, Oid>(0))).collect();
             if new.is_empty() {
-                finding.would_freeze = may_be_folded && !is_constant;
+                inspection.would_freeze = may_be_folded && !is_constant;
                 return Ok(builtins);
             }
             for row in new {
@@ -106,21 +106,21 @@ impl Inspector {
                 let relations = self.find_relations(&source.relations).await?;
                 let is_pure = volatility == "i" && relations.is_empty() && !source.is_unsettled;
                 may_be_folded |= volatility == "i" && !is_builtin;
-                finding.objects.insert(oid);
+                inspection.objects.insert(oid);
                 is_constant &= is_pure || is_builtin && volatility == "s";
-                finding.is_contained &= row.get::<_, bool>(5);
-                finding.is_order_open |= source.takes_an_order;
+                inspection.is_contained &= row.get::<_, bool>(5);
+                inspection.is_order_open |= source.takes_an_order;
                 facts.parses_text |= source.names_a_date_type || is_builtin && parses_a_date(name);
                 builtins.extend(is_builtin.then(|| (oid, name.to_owned())));
 
-                finding.unwatchable.extend(match volatility {
+                inspection.unwatchable.extend(match volatility {
                     "v" if is_builtin => Some(format!("{name}() is volatile")),
                     "v" => Some(format!("{name}() is volatile; declare it STABLE if it only reads")),
                     "s" if is_builtin && !is_settled(name, arguments) => {
                         Some(format!("{name}() depends on more than tables"))
                     }
                     _ if source.is_unsettled => Some(format!("{name}() uses the clock, chance or a setting")),
-                    _ if is_builtin || is_pure || subject.reads.is_some() => None,
+                    _ if is_builtin || is_pure || declaration.reads.is_some() => None,
                     _ => {
                         let guess =
                             if relations.is_empty() { "nothing".to_owned() } else { relations.join(", ") };
@@ -129,7 +129,7 @@ impl Inspector {
                 });
                 names.extend(source.calls);
                 // A `@reads` line goes out of date when its function is replaced, so it is topped up.
-                for relation in relations.iter().filter(|_| subject.reads.is_some()) {
+                for relation in relations.iter().filter(|_| declaration.reads.is_some()) {
                     if let Ok((_, tree)) = self.parse(&format!("select * from {relation}"), &[]).await {
                         let known = facts.relations.len();
                         facts.add(tree.as_deref());

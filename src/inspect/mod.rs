@@ -13,6 +13,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use postgres_protocol::escape::escape_identifier;
 use tokio::sync::mpsc;
 use tokio_postgres::error::{DbError, SqlState};
 use tokio_postgres::types::{Oid, ToSql, Type};
@@ -23,16 +24,16 @@ pub use self::tables::TableUse;
 use self::tree::Node;
 use crate::changes::Versions;
 use crate::clock::Moment;
-use crate::postgres::lexer::{self, quote_name};
+use crate::postgres::lexer::{self};
 use crate::postgres::{
     Connector, Failure, Session, Text, Uses, base_type, holds_a_date, pipelined, release_all,
 };
 
-/// For each subject. Parsing waits for a table's lock for a second at most.
+/// For each declaration. Parsing waits for a table's lock for a second at most.
 const DEADLINE: Duration = Duration::from_secs(5);
 
 /// One snapshot for every look at the catalog. Parsing sees the latest catalog instead, so DDL
-/// in between leaves old versions in the finding, and the feed's next poll rejects it.
+/// in between leaves old versions in the inspection, and the feed's next poll rejects it.
 const BEGIN: &str = "begin isolation level repeatable read, read only; deallocate all; \
      set local lock_timeout = '1s'; set local jit = off; set local plan_cache_mode = force_generic_plan; \
      select pg_current_snapshot(); savepoint step";
@@ -43,7 +44,7 @@ const UNDO: &str = "rollback to step";
 
 /// A statement, and what its author says about it.
 #[derive(Default)]
-pub struct Subject {
+pub struct Declaration {
     /// Absent for a hand-written loader, which has only `reads` and `watches`.
     pub sql: Option<String>,
     /// The statement as it is sent if it returns columns.
@@ -68,7 +69,7 @@ pub struct Watch {
 }
 
 #[derive(Default)]
-pub struct Finding {
+pub struct Inspection {
     pub parameters: Vec<Type>,
     /// One for each parameter.
     pub uses: Vec<Uses>,
@@ -97,9 +98,9 @@ pub struct Finding {
     objects: BTreeSet<Oid>,
 }
 
-/// What is wrong with a subject.
+/// What is wrong with a declaration.
 #[derive(Debug)]
-pub enum Flaw {
+pub enum RouteError {
     Sql(Box<DbError>),
     /// Every request would fail. The reason, and any advice.
     CannotRun(String, Option<String>),
@@ -113,7 +114,7 @@ pub enum Flaw {
     Watch(usize, String),
 }
 
-impl std::fmt::Display for Flaw {
+impl std::fmt::Display for RouteError {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Sql(error) => formatter.write_str(error.message()),
@@ -130,16 +131,16 @@ impl std::fmt::Display for Flaw {
     }
 }
 
-/// A flaw is about one subject. A failure, which may pass, is about the database.
+/// A route error is about one declaration. A failure, which may pass, is about the database.
 enum Stop {
-    Flaw(Flaw),
+    Route(RouteError),
     Failure(Failure),
 }
 
 impl From<tokio_postgres::Error> for Stop {
     fn from(error: tokio_postgres::Error) -> Self {
         match Failure::from(error) {
-            Failure::Rejected(error) => Self::Flaw(Flaw::Sql(Box::new((*error).clone()))),
+            Failure::Rejected(error) => Self::Route(RouteError::Sql(Box::new((*error).clone()))),
             failure => Self::Failure(failure),
         }
     }
@@ -147,29 +148,29 @@ impl From<tokio_postgres::Error> for Stop {
 
 impl Stop {
     /// Blames a line of the author's for an error that Postgres gave.
-    fn blame(self, flaw: impl FnOnce(String) -> Flaw) -> Self {
+    fn blame(self, blamed: impl FnOnce(String) -> RouteError) -> Self {
         match self {
-            Self::Flaw(Flaw::Sql(error)) if *error.code() != SqlState::LOCK_NOT_AVAILABLE => {
-                Self::Flaw(flaw(error.message().to_owned()))
+            Self::Route(RouteError::Sql(error)) if *error.code() != SqlState::LOCK_NOT_AVAILABLE => {
+                Self::Route(blamed(error.message().to_owned()))
             }
             other => other,
         }
     }
 }
 
-impl Flaw {
+impl RouteError {
     /// Whether it is only that a table was locked, as during a migration.
     pub fn is_passing(&self) -> bool {
         matches!(self, Self::Sql(error) if *error.code() == SqlState::LOCK_NOT_AVAILABLE)
     }
 }
 
-/// Inspects the subjects on a new connection, as `role` if one is given.
+/// Inspects the declarations on a new connection, as `role` if one is given.
 pub async fn inspect(
     connector: &Connector,
     role: Option<&str>,
-    subjects: &[&Subject],
-) -> Result<Vec<Result<Finding, Flaw>>, Failure> {
+    declarations: &[&Declaration],
+) -> Result<Vec<Result<Inspection, RouteError>>, Failure> {
     let (sender, notices) = mpsc::channel(64);
     let session = connector.session(Some(sender)).await?;
     let mut inspector = Inspector {
@@ -183,16 +184,18 @@ pub async fn inspect(
     let deadline = || Moment::now() + DEADLINE;
     deadline().limit(inspector.begin(role)).await.ok_or(Failure::Timeout)??;
 
-    let mut findings = Vec::new();
-    for subject in subjects {
-        findings.push(match deadline().limit(inspector.inspect(subject)).await.ok_or(Failure::Timeout)? {
-            Ok(finding) => Ok(finding),
-            Err(Stop::Flaw(flaw)) => Err(flaw),
-            Err(Stop::Failure(failure)) => return Err(failure),
-        });
+    let mut inspections = Vec::new();
+    for declaration in declarations {
+        inspections.push(
+            match deadline().limit(inspector.inspect(declaration)).await.ok_or(Failure::Timeout)? {
+                Ok(inspection) => Ok(inspection),
+                Err(Stop::Route(error)) => Err(error),
+                Err(Stop::Failure(failure)) => return Err(failure),
+            },
+        );
     }
-    deadline().limit(inspector.finish(connector, &mut findings)).await.ok_or(Failure::Timeout)??;
-    Ok(findings)
+    deadline().limit(inspector.finish(connector, &mut inspections)).await.ok_or(Failure::Timeout)??;
+    Ok(inspections)
 }
 
 struct Inspector {
@@ -201,7 +204,7 @@ struct Inspector {
     understands_trees: bool,
     /// Whether every write runs between BEGIN and COMMIT.
     wraps_writes: bool,
-    /// What may be the names of settings that the subjects read.
+    /// What may be the names of settings that the declarations read.
     setting_names: BTreeSet<String>,
     /// Routes ask about the same few tables and functions again and again.
     answers: HashMap<String, Rc<Vec<Row>>>,
@@ -209,7 +212,7 @@ struct Inspector {
 
 impl Inspector {
     async fn begin(&mut self, role: Option<&str>) -> Result<(), Failure> {
-        let set_role = role.map(|role| format!("set local role {}; savepoint step", quote_name(role)));
+        let set_role = role.map(|role| format!("set local role {}; savepoint step", escape_identifier(role)));
         self.session.batch_execute(&format!("{BEGIN}; {}", set_role.unwrap_or_default())).await?;
         // The tree is a debugging format, so it is first tried on a statement whose answer is known.
         let known = self.parse(Facts::SAMPLE, &[]).await;
@@ -220,19 +223,21 @@ impl Inspector {
     async fn finish(
         &self,
         connector: &Connector,
-        findings: &mut [Result<Finding, Flaw>],
+        inspections: &mut [Result<Inspection, RouteError>],
     ) -> Result<(), Failure> {
         let objects: BTreeSet<Oid> =
-            findings.iter().flatten().flat_map(|finding| finding.objects.clone()).collect();
+            inspections.iter().flatten().flat_map(|inspection| inspection.objects.clone()).collect();
         let objects = Vec::from_iter(objects);
-        let versions = Versions::from_rows(&Versions::query().rows(&self.session, None, &[&objects]).await?);
+        let select = format!("select {}", Versions::SQL);
+        let row = self.session.query_typed_one(&select, &[(&objects, Type::OID_ARRAY)]).await?;
+        let versions = Versions::from_array(&row.get::<_, Vec<i64>>(0));
         // Behind a pooler, the driver's own named statements would stay for the next client. So would
         // what an IMMUTABLE function left while a statement was planned.
         self.session.batch_execute(&format!("deallocate all; {}; rollback", release_all())).await?;
         let settings = self.read_settings(connector).await?;
-        for finding in findings.iter_mut().flatten() {
-            finding.versions = versions.subset(finding.objects.iter().copied());
-            finding.settings = settings.clone();
+        for inspection in inspections.iter_mut().flatten() {
+            inspection.versions = versions.subset(inspection.objects.iter().copied());
+            inspection.settings = settings.clone();
         }
         Ok(())
     }
@@ -250,35 +255,37 @@ impl Inspector {
         Ok(connector.startup().iter().cloned().chain(found).collect())
     }
 
-    async fn inspect(&mut self, subject: &Subject) -> Result<Finding, Stop> {
-        let mut finding = Finding { is_contained: true, ..Finding::default() };
+    async fn inspect(&mut self, declaration: &Declaration) -> Result<Inspection, Stop> {
+        let mut inspection = Inspection { is_contained: true, ..Inspection::default() };
         let (mut facts, mut queries, mut has_clock_literal) = (Facts::default(), Vec::new(), false);
-        if let Some(sql) = &subject.sql {
-            let tree = self.describe(sql, subject, &mut finding).await?;
+        if let Some(sql) = &declaration.sql {
+            let tree = self.describe(sql, declaration, &mut inspection).await?;
             facts.add(tree.as_deref());
             queries = tree.unwrap_or_default();
-            finding.writes = facts.writes;
+            inspection.writes = facts.writes;
             // Postgres has made a date of such a literal by now, so only the text shows it.
             has_clock_literal = (facts.has_date_literal || !facts.is_understood())
                 && lexer::code(sql).any(|token| {
                     token.kind == lexer::Kind::String && lexer::names_the_clock(token.contents())
                 });
-            self.check_that_it_runs(sql, subject, &facts, &mut finding).await?;
+            self.check_that_it_runs(sql, declaration, &facts, &mut inspection).await?;
         }
-        for (index, default) in &subject.defaults {
-            let value = (&Text(Some(default.clone())) as _, finding.parameters[*index].clone());
+        for (index, default) in &declaration.defaults {
+            let value = (&Text(Some(default.clone())) as _, inspection.parameters[*index].clone());
             let parsed = self.ask("select $1 is null", &[value]).await;
-            parsed.map_err(|stop| stop.blame(|reason| Flaw::Default(*index, reason)))?;
+            parsed.map_err(|stop| stop.blame(|reason| RouteError::Default(*index, reason)))?;
         }
-        for (index, name) in subject.reads.iter().flatten().enumerate() {
+        for (index, name) in declaration.reads.iter().flatten().enumerate() {
             let parsed = self.parse(&format!("select * from {name}"), &[]).await;
-            facts.add(parsed.map_err(|stop| stop.blame(|reason| Flaw::Reads(index, reason)))?.1.as_deref());
+            facts.add(
+                parsed.map_err(|stop| stop.blame(|reason| RouteError::Reads(index, reason)))?.1.as_deref(),
+            );
         }
 
-        self.add_types(&mut facts, &mut finding).await?;
-        let builtins = self.judge_functions(&mut facts, subject, &mut finding).await?;
-        self.add_types(&mut facts, &mut finding).await?;
-        finding.would_freeze |= has_clock_literal;
+        self.add_types(&mut facts, &mut inspection).await?;
+        let builtins = self.judge_functions(&mut facts, declaration, &mut inspection).await?;
+        self.add_types(&mut facts, &mut inspection).await?;
+        inspection.would_freeze |= has_clock_literal;
         let parses_the_clock =
             facts.parses_text && facts.texts.iter().any(|text| lexer::names_the_clock(text));
         for (is_so, reason) in [
@@ -288,41 +295,41 @@ impl Inspector {
             ),
             (facts.reads_the_clock || has_clock_literal || parses_the_clock, "it reads the clock"),
             (facts.samples, "it uses TABLESAMPLE"),
-            (subject.sql.is_none() && facts.relations.is_empty(), "its loader names no table"),
+            (declaration.sql.is_none() && facts.relations.is_empty(), "its loader names no table"),
         ] {
-            finding.unwatchable.extend(is_so.then(|| reason.to_owned()));
+            inspection.unwatchable.extend(is_so.then(|| reason.to_owned()));
         }
-        self.judge_tables(&facts, subject, &mut finding).await?;
+        self.judge_tables(&facts, declaration, &mut inspection).await?;
 
         let (objects, count) = (
-            Vec::from_iter(finding.objects.iter().copied().filter(|&object| object != 0)),
-            finding.parameters.len(),
+            Vec::from_iter(inspection.objects.iter().copied().filter(|&object| object != 0)),
+            inspection.parameters.len(),
         );
-        finding.is_contained = finding.is_contained
+        inspection.is_contained = inspection.is_contained
             && facts.is_understood()
             && !facts.fills_an_identity
             && self.has_contained_expressions(&objects).await?;
-        finding.is_order_open = finding.is_order_open
+        inspection.is_order_open = inspection.is_order_open
             || order::folds_in_any_order(&queries, &builtins)
             || order::cuts_among_ties(&queries, &self.unique_keys(&facts.relations).await?);
-        finding.uses = match facts.is_understood() && subject.sql.is_some() {
+        inspection.uses = match facts.is_understood() && declaration.sql.is_some() {
             true => uses::parameter_uses(&queries, &builtins, count),
             false => vec![Uses::PASSED; count],
         };
-        finding.date_parameters = (0..count)
-            .filter(|&index| facts.parses_text || holds_a_date(&finding.parameters[index]))
+        inspection.date_parameters = (0..count)
+            .filter(|&index| facts.parses_text || holds_a_date(&inspection.parameters[index]))
             .collect();
         self.setting_names
             .extend(facts.texts.into_iter().filter(|text| text.contains('.') && !text.contains(' ')));
-        Ok(finding)
+        Ok(inspection)
     }
 
     /// Finds the statement's parameters and columns, and returns its tree.
     async fn describe(
         &mut self,
         sql: &str,
-        subject: &Subject,
-        finding: &mut Finding,
+        declaration: &Declaration,
+        inspection: &mut Inspection,
     ) -> Result<Option<Vec<Node>>, Stop> {
         let columns = |statement: &Statement| -> Vec<(String, Type)> {
             statement
@@ -332,27 +339,29 @@ impl Inspector {
                 .collect()
         };
         let given =
-            subject.json_parameter.map(|index| [vec![Type::UNKNOWN; index], vec![Type::JSONB]].concat());
+            declaration.json_parameter.map(|index| [vec![Type::UNKNOWN; index], vec![Type::JSONB]].concat());
         let parsed = self.parse(sql, &given.unwrap_or_default()).await;
         // Postgres turns jsonb into text without a word. Left to itself, it says what the place needs.
-        if let Some(index) = subject.json_parameter
+        if let Some(index) = declaration.json_parameter
             && let Ok((inferred, _)) = self.parse(sql, &[]).await
             && let Some(kind) = inferred.params().get(index).map(base_type)
             && ![Type::JSON, Type::JSONB].contains(kind)
             && parsed.as_ref().ok().is_none_or(|(statement, _)| columns(statement) == columns(&inferred))
         {
-            return Err(Stop::Flaw(Flaw::NotJson(index, kind.clone())));
+            return Err(Stop::Route(RouteError::NotJson(index, kind.clone())));
         }
         let (statement, tree) = parsed?;
-        (finding.parameters, finding.columns) = (statement.params().to_vec(), columns(&statement));
+        (inspection.parameters, inspection.columns) = (statement.params().to_vec(), columns(&statement));
         let is_deaf = Facts::of(tree.as_deref()).is_utility
             && !lexer::code(sql).take(1).all(|first| {
                 first.is(&["call", "explain", "select", "with"])
                     || first.is(&["create"]) && lexer::code(sql).any(|it| it.is(&["select"]))
             });
-        if finding.parameters.len() != subject.parameter_count || is_deaf && subject.parameter_count > 0 {
+        if inspection.parameters.len() != declaration.parameter_count
+            || is_deaf && declaration.parameter_count > 0
+        {
             let help = "pass the value to a function that builds the statement".to_owned();
-            return Err(Stop::Flaw(Flaw::CannotRun(
+            return Err(Stop::Route(RouteError::CannotRun(
                 "this kind of statement takes no parameters".into(),
                 Some(help),
             )));
@@ -395,7 +404,7 @@ impl Inspector {
     }
 
     /// Renaming an enum's label or a composite's field changes the JSON.
-    async fn add_types(&mut self, facts: &mut Facts, finding: &mut Finding) -> Result<(), Stop> {
+    async fn add_types(&mut self, facts: &mut Facts, inspection: &mut Inspection) -> Result<(), Stop> {
         const PARTS: &str = "with recursive used (oid) as (select unnest($1) union \
                select part from used join pg_type t using (oid), lateral ( \
                  select t.typelem union all select t.typbasetype \
@@ -407,7 +416,7 @@ impl Inspector {
             let types = Vec::from_iter(facts.user_types.iter().copied());
             for row in self.ask(PARTS, &[(&types, Type::OID_ARRAY)]).await?.iter() {
                 facts.user_types.insert(row.get(0));
-                finding.objects.extend([row.get::<_, Oid>(0), row.get(1)]);
+                inspection.objects.extend([row.get::<_, Oid>(0), row.get(1)]);
             }
         }
         Ok(())

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::types::Type;
 
 use super::facts::Facts;
-use super::{Finding, Flaw, Inspector, Stop, Subject};
+use super::{Declaration, Inspection, Inspector, RouteError, Stop};
 use crate::postgres::base_type;
-use crate::postgres::lexer::{self, Kind, Token, quote_name};
+use crate::postgres::lexer::{self, Kind, Token};
 
 /// The procedures that the name $1 can stand for.
 const PROCEDURES: &str = "select case when l.lanname = 'plpgsql' then p.prosrc else '' end, \
@@ -25,12 +26,12 @@ impl Inspector {
     pub(super) async fn check_that_it_runs(
         &mut self,
         sql: &str,
-        subject: &Subject,
+        declaration: &Declaration,
         facts: &Facts,
-        finding: &mut Finding,
+        inspection: &mut Inspection,
     ) -> Result<(), Stop> {
         if facts.is_utility {
-            return self.check_utility(sql, finding).await;
+            return self.check_utility(sql, inspection).await;
         }
         let sequences = Vec::from_iter(facts.sequences.iter().copied());
         if !sequences.is_empty()
@@ -38,21 +39,24 @@ impl Inspector {
         {
             return Err(denied(&format!("sequence {}", row.get::<_, &str>(0))));
         }
-        let sent = subject.wrapped.as_deref().filter(|_| !finding.columns.is_empty()).unwrap_or(sql);
-        match self.try_statement(&explain(sent, &finding.parameters)).await {
+        let sent = declaration.wrapped.as_deref().filter(|_| !inspection.columns.is_empty()).unwrap_or(sql);
+        match self.try_statement(&explain(sent, &inspection.parameters)).await {
             // Other errors may come from the data, or from the nulls that stand in for values.
-            Err(Stop::Flaw(Flaw::Sql(error))) if ["42", "0A"].contains(&&error.code().code()[..2]) => {
-                Err(Stop::Flaw(Flaw::CannotRun(error.message().to_owned(), error.hint().map(str::to_owned))))
+            Err(Stop::Route(RouteError::Sql(error))) if ["42", "0A"].contains(&&error.code().code()[..2]) => {
+                Err(Stop::Route(RouteError::CannotRun(
+                    error.message().to_owned(),
+                    error.hint().map(str::to_owned),
+                )))
             }
             Err(Stop::Failure(failure)) => Err(Stop::Failure(failure)),
             _ => Ok(()),
         }
     }
 
-    async fn check_utility(&mut self, sql: &str, finding: &mut Finding) -> Result<(), Stop> {
+    async fn check_utility(&mut self, sql: &str, inspection: &mut Inspection) -> Result<(), Stop> {
         let tokens: Vec<Token<'_>> = lexer::code(sql).collect();
-        finding.writes = !tokens[0].is(&["show", "explain", "call", "do"]);
-        finding.needs_no_transaction = cannot_be_in_a_transaction(&tokens);
+        inspection.writes = !tokens[0].is(&["show", "explain", "call", "do"]);
+        inspection.needs_no_transaction = cannot_be_in_a_transaction(&tokens);
         for (keyword, question) in [("truncate", MAY_TRUNCATE), ("refresh", MAY_REFRESH)] {
             const NOT_NAMES: &[&str] = &["table", "only", "materialized", "view", "concurrently"];
             for item in tokens[1..].split(|token| token.is(&[","])).filter(|_| tokens[0].is(&[keyword])) {
@@ -71,11 +75,11 @@ impl Inspector {
             let tokens: Vec<Token<'_>> = lexer::code(&source).collect();
             if tokens.windows(2).any(|pair| pair[0].is(&["commit", "rollback"]) && pair[1].is(&[";", "and"]))
             {
-                finding.needs_no_transaction = true;
+                inspection.needs_no_transaction = true;
                 if is_atomic {
                     let reason =
                         "a procedure with SECURITY DEFINER or a SET clause cannot commit or roll back";
-                    return Err(Stop::Flaw(Flaw::CannotRun(reason.into(), None)));
+                    return Err(Stop::Route(RouteError::CannotRun(reason.into(), None)));
                 }
             }
             for at in (0..tokens.len()).filter(|&at| tokens[at].is(&["call"])) {
@@ -90,8 +94,8 @@ impl Inspector {
                 sources.extend(rows.iter().map(|row| (row.get(0), is_atomic || row.get(1))));
             }
         }
-        if finding.needs_no_transaction && self.wraps_writes {
-            return Err(Stop::Flaw(Flaw::CannotRun(
+        if inspection.needs_no_transaction && self.wraps_writes {
+            return Err(Stop::Route(RouteError::CannotRun(
                 "this statement cannot run inside a transaction, and behind a pooler or a login trigger each request needs one".into(),
                 Some("remove its COMMIT, or serve it from an instance that connects directly".into()),
             )));
@@ -101,7 +105,7 @@ impl Inspector {
 }
 
 fn denied(object: &str) -> Stop {
-    Stop::Flaw(Flaw::CannotRun(format!("permission denied for {object}"), None))
+    Stop::Route(RouteError::CannotRun(format!("permission denied for {object}"), None))
 }
 
 /// Plans the statement and checks its rights. The plan is generic, so the nulls fold nothing away.
@@ -111,7 +115,8 @@ fn explain(sql: &str, parameters: &[Type]) -> String {
         [] => String::new(),
         _ => format!("({})", parameters.iter().map(base_type).map(item).collect::<Vec<_>>().join(", ")),
     };
-    let types = list(|kind| format!("{}.{}", quote_name(kind.schema()), quote_name(kind.name())));
+    let types =
+        list(|kind| format!("{}.{}", escape_identifier(kind.schema()), escape_identifier(kind.name())));
     format!("prepare {name}{types} as {sql}\n; explain execute {name}{}", list(|_| "null".into()))
 }
 

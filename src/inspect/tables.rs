@@ -8,8 +8,8 @@ use tokio_postgres::types::{Kind, Oid, Type};
 use super::facts::Facts;
 use super::functions::IS_CONTAINED;
 use super::order::UniqueKey;
-use super::{Finding, Flaw, Inspector, Stop, Subject, Watch};
-use crate::changes::install::Trigger;
+use super::{Declaration, Inspection, Inspector, RouteError, Stop, Watch};
+use crate::install::Trigger;
 use crate::postgres::{FIRST_USER_OID, base_type};
 
 /// The column's name must fit in the names of its trigger and function, beside the table's OID.
@@ -83,20 +83,20 @@ impl Inspector {
     pub(super) async fn judge_tables(
         &mut self,
         facts: &Facts,
-        subject: &Subject,
-        finding: &mut Finding,
+        declaration: &Declaration,
+        inspection: &mut Inspection,
     ) -> Result<(), Stop> {
         let mut times_read = BTreeMap::<Oid, usize>::new();
         facts.relations.iter().for_each(|&relation| *times_read.entry(relation).or_default() += 1);
 
         let mut watches = Vec::new();
-        for (index, watch) in subject.watches.iter().enumerate() {
-            let resolved = self.resolve(watch, subject.sql.is_none(), finding).await;
-            let resolved = resolved.map_err(|stop| stop.blame(|reason| Flaw::Watch(index, reason)))?;
+        for (index, watch) in declaration.watches.iter().enumerate() {
+            let resolved = self.resolve(watch, declaration.sql.is_none(), inspection).await;
+            let resolved = resolved.map_err(|stop| stop.blame(|reason| RouteError::Watch(index, reason)))?;
             if facts.is_understood() && !times_read.contains_key(&resolved.table) {
                 let reason =
                     format!("the statement does not read {}; if a function does, add `@reads`", watch.table);
-                return Err(Stop::Flaw(Flaw::Watch(index, reason)));
+                return Err(Stop::Route(RouteError::Watch(index, reason)));
             }
             watches.push(resolved);
         }
@@ -104,9 +104,9 @@ impl Inspector {
         for (relation, times) in times_read {
             let family = self.ask(FAMILY, &[(&relation, Type::OID)]).await?;
             let Some(root) = family.first() else { continue };
-            finding.objects.extend(family.iter().map(|member| member.get::<_, Oid>("oid")));
+            inspection.objects.extend(family.iter().map(|member| member.get::<_, Oid>("oid")));
             // Another trigger, or a cascade to a table that has one, can do anything.
-            finding.is_contained &= !(facts.writes && family.iter().any(|member| member.get("runs_code")));
+            inspection.is_contained &= !(facts.writes && family.iter().any(|member| member.get("runs_code")));
             let name: String = root.get("name");
             let mut watched: Vec<&Resolved> =
                 watches.iter().filter(|watch| watch.table == relation).collect();
@@ -119,13 +119,13 @@ impl Inspector {
                 watched.iter().find_map(|watch| watch.cast.clone().err())
             };
             if let Some(objection) = objection.filter(|_| !watched.is_empty()) {
-                finding.notes.push(format!("the @watch on {name} is ignored: {objection}"));
+                inspection.notes.push(format!("the @watch on {name} is ignored: {objection}"));
                 watched.clear();
             }
             match family.iter().find_map(why_unwatchable) {
-                Some(reason) => finding.unwatchable.push(reason),
+                Some(reason) => inspection.unwatchable.push(reason),
                 None if is_view => {}
-                None => finding.tables.push(table_use(name, &family, &watched)),
+                None => inspection.tables.push(table_use(name, &family, &watched)),
             }
         }
         Ok(())
@@ -160,7 +160,7 @@ impl Inspector {
         &mut self,
         watch: &Watch,
         defines_parameter: bool,
-        finding: &mut Finding,
+        inspection: &mut Inspection,
     ) -> Result<Resolved, Stop> {
         let Watch { table, column, parameter } = watch;
         let (statement, _) = self.parse(&format!("select {column} from {table}"), &[]).await?;
@@ -169,7 +169,7 @@ impl Inspector {
             (found.table_oid().unwrap_or_default(), found.column_id().unwrap_or_default());
         let kind = base_type(found.type_());
         if defines_parameter {
-            finding.parameters.push(kind.clone());
+            inspection.parameters.push(kind.clone());
         }
         let values = [(&relation as _, Type::OID), (&number as _, Type::INT2), (&kind.oid() as _, Type::OID)];
         let rows = self.ask(COLUMN, &values).await?;
@@ -186,7 +186,7 @@ impl Inspector {
         let (name, is_virtual, collation, type_name): (String, bool, &str, &str) =
             (facts.get(0), facts.get(1), facts.get(2), facts.get(3));
 
-        let given = base_type(&finding.parameters[*parameter]);
+        let given = base_type(&inspection.parameters[*parameter]);
         let (given, is_array) = match given.kind() {
             Kind::Array(element) => (base_type(element), true),
             _ => (given, false),

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use deadpool_postgres::{ClientWrapper, Object};
 use futures_util::future::join;
+use postgres_protocol::escape::escape_literal;
 use tokio::runtime::Handle;
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 use tokio_postgres::{Client, Error, Statement};
 
-use super::lexer::quote_literal;
+use super::admission::Permit;
 use super::{Access, Connector, Query, pipelined};
 
 /// How long an abandoned query may take to finish by itself before it is cancelled.
@@ -34,25 +34,20 @@ pub enum Mode {
 
 pub struct Connection {
     /// Still present on drop only if the work was abandoned.
-    lease: Option<(Object, OwnedSemaphorePermit)>,
+    held: Option<(Object, Permit)>,
     connector: Arc<Connector>,
     timeout: Duration,
     is_spoiled: Cell<bool>,
 }
 
 impl Connection {
-    pub(super) fn new(
-        client: Object,
-        permit: OwnedSemaphorePermit,
-        connector: Arc<Connector>,
-        timeout: Duration,
-    ) -> Self {
-        Self { lease: Some((client, permit)), connector, timeout, is_spoiled: Cell::new(false) }
+    pub(super) fn new(client: Object, permit: Permit, connector: Arc<Connector>, timeout: Duration) -> Self {
+        Self { held: Some((client, permit)), connector, timeout, is_spoiled: Cell::new(false) }
     }
 
     /// Gives it back to the pool, unless it `is_broken` or could not be cleaned.
     pub(super) fn release(mut self, is_broken: bool) {
-        let (client, _permit) = self.lease.take().expect("the lease is taken only here");
+        let (client, _permit) = self.held.take().expect("it is taken only here");
         if is_broken || self.is_spoiled.get() {
             drop(Object::take(client));
         }
@@ -147,7 +142,7 @@ impl Connection {
     }
 
     fn client(&self) -> &ClientWrapper {
-        &self.lease.as_ref().expect("the lease outlives the work").0
+        &self.held.as_ref().expect("it outlives the work").0
     }
 }
 
@@ -179,7 +174,7 @@ pub fn release_all() -> String {
 /// RESET would lose what a pooler's `connect_query` or a login trigger has set, so it is noted first.
 /// The role comes last, because it may lack the right to set the others.
 fn save_settings(names: &[String]) -> String {
-    let names = names.iter().map(String::as_str).chain(["session_authorization", "role"]).map(quote_literal);
+    let names = names.iter().map(String::as_str).chain(["session_authorization", "role"]).map(escape_literal);
     let pairs: Vec<String> =
         names.map(|name| format!("[{name}, pg_catalog.current_setting({name}, true)]")).collect();
     format!(
@@ -216,7 +211,7 @@ impl Deref for Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        let (Some((client, permit)), Ok(runtime)) = (self.lease.take(), Handle::try_current()) else {
+        let (Some((client, permit)), Ok(runtime)) = (self.held.take(), Handle::try_current()) else {
             return;
         };
         let (connector, is_spoiled) = (self.connector.clone(), self.is_spoiled.get());

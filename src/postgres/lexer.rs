@@ -90,15 +90,6 @@ pub fn names_the_clock(text: &str) -> bool {
     can_be_a_date && words().any(is_clock)
 }
 
-pub fn quote_name(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
-
-pub fn quote_literal(text: &str) -> String {
-    let escape = if text.contains('\\') { "E" } else { "" };
-    format!("{escape}'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
-}
-
 fn is_word(character: char) -> bool {
     character.is_ascii_alphanumeric() || character == '_' || !character.is_ascii()
 }
@@ -151,6 +142,7 @@ fn block_comment(bytes: &[u8]) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
+    use postgres_protocol::escape::{escape_identifier, escape_literal};
     use proptest::prelude::*;
 
     use super::*;
@@ -176,7 +168,7 @@ mod tests {
 
         #[test]
         fn quoted_text_is_one_token(text in "\\PC{0,20}") {
-            for (quoted, kind) in [(quote_literal(&text), Kind::String), (quote_name(&text), Kind::QuotedName)] {
+            for (quoted, kind) in [(escape_literal(&text), Kind::String), (escape_identifier(&text), Kind::QuotedName)] {
                 prop_assert_eq!(tokens(&quoted).map(|token| token.kind).collect::<Vec<_>>(), [kind]);
             }
         }

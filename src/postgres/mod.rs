@@ -7,20 +7,22 @@ mod failure;
 pub mod lexer;
 mod pool;
 mod query;
+mod shares;
 mod tls;
 mod url;
 mod uses;
 
-pub use admission::Access;
+pub use admission::Queue;
 pub use connect::{Connector, Session};
 pub use connection::{Connection, Mode, release_all};
 pub use failure::{Failure, describe, is_raised};
 pub use pool::Database;
 pub use query::{Query, Text, base_type, holds_a_date, pipelined};
+pub use shares::Access;
 pub use uses::Uses;
 
 /// An expression that differs between two servers, two databases, or two runs of one server.
-pub const ORIGIN: &str = "pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time())::text \
+pub const SERVER: &str = "pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time())::text \
      || ' ' || pg_catalog.current_database()";
 
 /// Objects with a lower OID came with Postgres.

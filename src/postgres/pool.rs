@@ -11,9 +11,9 @@ use tokio::task::JoinHandle;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Config, Error};
 
-use super::admission::{Access, Gate};
+use super::admission::{Admission, Queue};
 use super::connection::limit_statements;
-use super::{Connection, Connector, Failure, describe, is_raised};
+use super::{Access, Connection, Connector, Failure, describe, is_raised};
 use crate::clock::Moment;
 use crate::metrics::Metrics;
 use crate::settings::{Settings, given};
@@ -22,8 +22,7 @@ pub struct Database {
     pub connector: Arc<Connector>,
     pub timeout: Duration,
     pool: Pool,
-    reads: Gate,
-    writes: Gate,
+    admission: Admission,
     retired_at: Arc<Mutex<Instant>>,
     metrics: Arc<Metrics>,
 }
@@ -52,30 +51,24 @@ impl Database {
         for kind in ["read", "write"] {
             metrics.shed.with_label_values(&[kind]);
         }
-        Ok(Self {
-            connector,
-            timeout,
-            pool,
-            reads: Gate::new(size),
-            writes: Gate::new(size),
-            retired_at,
-            metrics,
-        })
+        Ok(Self { connector, timeout, pool, admission: Admission::new(size), retired_at, metrics })
     }
 
     /// Runs `work` on a connection, within the query timeout counted from `began`. If this future
     /// is dropped or times out, the query is cancelled.
     pub async fn run<T>(
         &self,
-        access: Access,
+        queue: &Queue,
         began: Moment,
         work: impl AsyncFn(&Connection) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let deadline = began + self.timeout;
-        let mut result = self.attempt(access, deadline, &work).await;
-        // A connection can die while it is idle. Only a read is safe to send again.
-        if access == Access::Read && matches!(result, Err(Attempt::Ran(Failure::Unavailable(_)))) {
-            result = self.attempt(access, deadline, &work).await;
+        let (deadline, access) = (began + self.timeout, queue.access);
+        let mut result = self.attempt(queue, deadline, &work).await;
+        // A connection can die while it is idle, or be taken for another route. Only a read is safe to send again.
+        if access == Access::Read
+            && matches!(result, Err(Attempt::Ran(Failure::Unavailable(_) | Failure::Shed)))
+        {
+            result = self.attempt(queue, deadline, &work).await;
         }
         result.map_err(|(Attempt::Ran(failure) | Attempt::NeverRan(failure))| {
             let (counters, kind) = match (&failure, access) {
@@ -93,13 +86,12 @@ impl Database {
 
     async fn attempt<T>(
         &self,
-        access: Access,
+        queue: &Queue,
         deadline: Moment,
         work: &impl AsyncFn(&Connection) -> Result<T, Failure>,
     ) -> Result<T, Attempt> {
-        let gate = if access == Access::Read { &self.reads } else { &self.writes };
         let queued = Moment::now();
-        let permit = gate.enter(deadline).await.ok_or(Attempt::NeverRan(Failure::Shed))?;
+        let permit = self.admission.enter(queue, deadline).await.ok_or(Attempt::NeverRan(Failure::Shed))?;
         let unavailable = |text: String| Attempt::NeverRan(Failure::Unavailable(text.into()));
         // Boxed, because connecting needs a large future that every request would carry.
         let client = match deadline.limit(Box::pin(self.pool.get())).await {
@@ -110,16 +102,21 @@ impl Database {
         let sent = Moment::now();
         self.metrics.pool_wait_seconds.observe(sent.since(queued).as_secs_f64());
 
+        let revoked = permit.revoked.clone();
         let connection = Connection::new(client, permit, self.connector.clone(), self.timeout);
-        let result = deadline.limit(work(&connection)).await;
+        let result = tokio::select! {
+            biased;
+            result = deadline.limit(work(&connection)) => result,
+            () = revoked.notified() => return Err(Attempt::Ran(Failure::Shed)),
+        };
         let held = sent.elapsed();
-        gate.record_hold(held);
+        queue.record_hold(held);
         self.metrics.query_seconds.observe(held.as_secs_f64());
 
         let result = result.ok_or(Attempt::Ran(Failure::Timeout))?;
         let result = result.map_err(|failure| match failure {
             Failure::Rejected(error)
-                if access == Access::Write
+                if queue.access == Access::Write
                     && *error.code() == SqlState::READ_ONLY_SQL_TRANSACTION
                     && !is_raised(&error) =>
             {
@@ -131,13 +128,13 @@ impl Database {
         result.map_err(Attempt::Ran)
     }
 
-    /// Whether a read would start without waiting. Background work runs only then.
-    pub fn has_room(&self) -> bool {
-        self.reads.has_room()
+    /// Whether a query of this route would start without waiting.
+    pub fn has_room(&self, queue: &Queue) -> bool {
+        self.admission.has_room(queue)
     }
 
     pub fn is_writing(&self) -> bool {
-        !self.writes.is_empty()
+        self.admission.is_writing()
     }
 
     /// No connection that is open now is used for another query.
@@ -155,7 +152,7 @@ impl Database {
         let connections = &self.metrics.pool_connections;
         connections.with_label_values(&["idle"]).set(status.available as i64);
         connections.with_label_values(&["busy"]).set((status.size - status.available) as i64);
-        self.metrics.pool_waiting.set((self.reads.waiting() + self.writes.waiting() + status.waiting) as i64);
+        self.metrics.pool_waiting.set((self.admission.waiting() + status.waiting) as i64);
     }
 }
 

@@ -5,9 +5,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use percent_encoding::percent_decode_str;
 use tokio_postgres::Config;
 use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
+
+use crate::url::{self, split_host};
 
 /// The keywords that Larder acts on, and the variable that gives each a default.
 const KEYWORDS: [(&str, &str); 15] = [
@@ -140,9 +141,7 @@ fn default_socket_folder() -> &'static str {
 }
 
 fn from_url(rest: &str) -> Result<BTreeMap<String, String>> {
-    let decode = |text: &str| -> Result<String> {
-        Ok(percent_decode_str(text).decode_utf8().context("it has a bad percent-escape")?.into_owned())
-    };
+    let decode = |text: &str| url::decode(text).map(String::from);
     let mut pairs = BTreeMap::new();
     let authority = &rest[..rest.find('/').unwrap_or(rest.len())];
     let rest = match authority.rfind('@') {
@@ -163,11 +162,8 @@ fn from_url(rest: &str) -> Result<BTreeMap<String, String>> {
     );
     pairs.insert("dbname".into(), decode(database)?);
 
-    let (names, ports): (Vec<&str>, Vec<&str>) = hosts
-        .split(',')
-        .map(|host| host.rsplit_once(':').filter(|_| !host.ends_with(']')).unwrap_or((host, "")))
-        .map(|(name, port)| (name.trim_matches(['[', ']']), port))
-        .unzip();
+    let (names, ports): (Vec<&str>, Vec<&str>) =
+        hosts.split(',').map(split_host).map(|(name, port)| (name, port.unwrap_or_default())).unzip();
     pairs.insert("host".into(), decode(&names.join(","))?);
     pairs.insert("port".into(), ports.join(","));
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {

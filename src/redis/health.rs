@@ -169,7 +169,7 @@ impl CacheHealth {
             old.is_retired.store(true, Relaxed);
         }
         shard.link = shard.connection.clone().filter(|_| state == State::Closed).map(|connection| {
-            let actor = context.address().downgrade();
+            let actor = context.address().downgrade().recipient();
             Arc::new(Link::new(shard.pool.clone(), connection, self.timeout, actor, self.metrics.clone()))
         });
         if state == State::Open {

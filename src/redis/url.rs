@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use deadpool_redis::{Manager, Pool};
-use percent_encoding::percent_decode_str;
 use redis::io::tcp::TcpSettings;
 use redis::{
     AsyncConnectionConfig, Client, ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo, TlsCertificates,
 };
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+
+use crate::url::{decode, split_host};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Address {
@@ -65,9 +66,10 @@ impl Target {
         let (mode, default_port) = match layout {
             "" => (Mode::Single, 6379),
             "cluster" => (Mode::Cluster, 6379),
-            "sentinel" => {
-                (Mode::Sentinel { master: decode(path.next().context("it needs /master-name")?)? }, 26379)
-            }
+            "sentinel" => (
+                Mode::Sentinel { master: decode(path.next().context("it needs /master-name")?)?.into() },
+                26379,
+            ),
             _ => bail!(SCHEMES),
         };
         let seeds = hosts.split(',').map(|host| address(host, default_port)).collect::<Result<Vec<_>>>()?;
@@ -136,12 +138,10 @@ fn certificates(ca_file: Option<&Path>) -> Result<TlsCertificates> {
 }
 
 fn address(text: &str, default_port: u16) -> Result<Address> {
-    let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
-        Some((host, port)) => (host, port.parse().context("a port is not a number")?),
-        None => (text, default_port),
-    };
+    let (host, port) = split_host(text);
+    let port = port.map_or(Ok(default_port), str::parse).context("a port is not a number")?;
     ensure!(!host.is_empty(), "it has no host");
-    Ok(Address { host: host.trim_matches(['[', ']']).to_owned(), port })
+    Ok(Address { host: host.to_owned(), port })
 }
 
 fn login(user: &str, password: &str) -> Result<RedisConnectionInfo> {
@@ -153,10 +153,6 @@ fn login(user: &str, password: &str) -> Result<RedisConnectionInfo> {
         login = login.set_password(decode(password)?);
     }
     Ok(login)
-}
-
-fn decode(text: &str) -> Result<String> {
-    Ok(percent_decode_str(text).decode_utf8().context("it has a bad percent-escape")?.into_owned())
 }
 
 #[cfg(test)]

@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 
 use matchit::Params;
-use percent_encoding::percent_decode_str;
 use serde_json::value::RawValue;
 use tokio_postgres::types::Type;
 
@@ -12,6 +11,7 @@ use super::json::{Object, bad_json, read_body};
 use super::literal::{self, Refusal};
 use crate::http::Problem;
 use crate::postgres::Text;
+use crate::url;
 
 const NOT_UTF8: &str = "is not UTF-8";
 
@@ -63,7 +63,7 @@ impl Sources<'_> {
 
     fn in_path(&self, index: usize, kind: &Type) -> Result<String, Refusal> {
         let (_, escaped) = self.path.iter().nth(index).expect("the router matched this shape");
-        literal::from_text(percent_decode_str(escaped).decode_utf8().map_err(|_| NOT_UTF8)?, kind)
+        literal::from_text(url::decode(escaped).map_err(|_| NOT_UTF8)?, kind)
     }
 
     /// From the query string or the body. If both have it, they must agree.
@@ -101,9 +101,9 @@ fn in_body(object: Option<&Object<'_>>, path: &[impl AsRef<str>], kind: &Type) -
 fn query_values<'a>(query: &'a str, name: &'a str) -> impl Iterator<Item = Option<Cow<'a, str>>> {
     fn decode(text: &str) -> Option<Cow<'_, str>> {
         if text.contains('+') {
-            return Some(percent_decode_str(&text.replace('+', " ")).decode_utf8().ok()?.into_owned().into());
+            return Some(url::decode(&text.replace('+', " ")).ok()?.into_owned().into());
         }
-        percent_decode_str(text).decode_utf8().ok()
+        url::decode(text).ok()
     }
     query
         .split('&')

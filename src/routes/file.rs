@@ -10,7 +10,7 @@ use super::header::{Header, RouteLine};
 use super::json::DEEPEST;
 use super::parameters::Sql;
 use crate::endpoint::{Definition, wrapped};
-use crate::inspect::{Subject, Watch};
+use crate::inspect::{Declaration, Watch};
 use crate::postgres::lexer;
 
 /// Where a parameter's value comes from.
@@ -121,7 +121,7 @@ impl RouteFile {
             method: self.method.clone(),
             pattern: self.path.clone(),
             policy: directives.policy.clone(),
-            subject: Subject {
+            declaration: Declaration {
                 sql: Some(self.sql.text.clone()),
                 wrapped: wrapped(
                     &self.sql.text,
@@ -242,16 +242,16 @@ mod tests {
 
     fn meaning(text: &str) -> String {
         let file = parse(text).map_err(|(_, complaints)| complaints).unwrap();
-        let Definition { method, pattern, policy, subject, .. } = file.definition();
+        let Definition { method, pattern, policy, declaration, .. } = file.definition();
         format!(
             "{:?}",
             (
                 method,
                 pattern,
                 policy,
-                subject.sql,
-                subject.reads,
-                subject.watches,
+                declaration.sql,
+                declaration.reads,
+                declaration.watches,
                 file.origins,
                 file.description
             )
@@ -261,14 +261,14 @@ mod tests {
     #[test]
     fn a_clean_file_says_what_it_seems_to() {
         let file = parse(CLEAN).ok().unwrap();
-        let subject = file.definition().subject;
+        let declaration = file.definition().declaration;
         assert_eq!((file.shape.as_str(), file.description.as_str()), ("/v1/k/{p0}", "A menu."));
         assert_eq!(file.origins, [Origin::Path(0), Origin::Named { default: Some(Some("it's".into())) }]);
         assert_eq!(
-            subject.watches,
+            declaration.watches,
             [Watch { table: "app.\"Menu.items\"".into(), column: "k".into(), parameter: 0 }]
         );
-        assert_eq!(subject.reads.unwrap(), ["a", "b.c"]);
+        assert_eq!(declaration.reads.unwrap(), ["a", "b.c"]);
     }
 
     #[test]

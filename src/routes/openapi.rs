@@ -18,8 +18,8 @@ enum Direction {
 pub fn openapi(table: &RouteTable, server: &str) -> Value {
     let mut paths = json!({});
     for route in &table.routes {
-        if let Some(plan) = route.endpoint.0.plan.load_full() {
-            paths[&route.file.path][route.file.method.as_str().to_lowercase()] = operation(route, &plan);
+        if let Some(plan) = &*route.endpoint.plan() {
+            paths[&route.file.path][route.file.method.as_str().to_lowercase()] = operation(route, plan);
         }
     }
     let text = json!({"type": "string"});
@@ -59,7 +59,7 @@ fn operation(route: &Route, plan: &Plan) -> Value {
     });
 
     let (mut parameters, mut body, mut takes_any_body) = (Vec::new(), json!({}), false);
-    for ((name, origin), kind) in file.parameter_names().zip(&file.origins).zip(&plan.finding.parameters) {
+    for ((name, origin), kind) in file.parameter_names().zip(&file.origins).zip(&plan.inspection.parameters) {
         let (mut schema, is_required) = (schema(kind, Direction::In), origin.default().is_none());
         if let Some(Some(text)) = origin.default().filter(|_| schema["type"] != "array") {
             let typed = serde_json::from_str(text).ok().filter(|_| schema["type"] != "string");
@@ -104,8 +104,8 @@ fn add_field(object: &mut Value, path: &[String], schema: Value, is_required: bo
 
 fn responses(route: &Route, plan: &Plan) -> Value {
     let mut success = json!({"description": plan.status.canonical_reason()});
-    if !plan.finding.columns.is_empty() && plan.status != StatusCode::NO_CONTENT {
-        let row = object(plan.finding.columns.iter().map(|(name, kind)| (name.as_str(), kind)));
+    if !plan.inspection.columns.is_empty() && plan.status != StatusCode::NO_CONTENT {
+        let row = object(plan.inspection.columns.iter().map(|(name, kind)| (name.as_str(), kind)));
         let schema = if route.file.directives.policy.one.is_some() {
             row
         } else {

@@ -9,8 +9,7 @@ use super::diagnostic::{Complaint, Diagnostics};
 use super::file::RouteFile;
 use super::header::METHODS;
 use super::verify;
-use crate::Larder;
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, Planner};
 use crate::postgres::Failure;
 
 pub struct Route {
@@ -35,20 +34,20 @@ pub enum LoadFailure {
 
 impl RouteTable {
     /// Checks the files against the database, and plans them.
-    pub async fn load(larder: &Larder, files: Vec<RouteFile>) -> Result<Self, LoadFailure> {
-        let endpoints: Vec<Endpoint> = files.iter().map(|file| larder.declare(file.definition())).collect();
-        let flaws = larder.0.planner.adopt(&endpoints).await.map_err(LoadFailure::Database)?;
-        if flaws.iter().flatten().any(|flaw| flaw.is_passing()) {
+    pub async fn load(planner: &Planner, files: Vec<RouteFile>) -> Result<Self, LoadFailure> {
+        let endpoints: Vec<Endpoint> = files.iter().map(|file| planner.declare(file.definition())).collect();
+        let errors = planner.adopt(&endpoints).await.map_err(LoadFailure::Database)?;
+        if errors.iter().flatten().any(|error| error.is_passing()) {
             return Err(LoadFailure::Database(Failure::Unavailable(
                 "a table that a route reads is locked".into(),
             )));
         }
 
         let (mut table, mut diagnostics) = (Self::default(), Diagnostics::default());
-        for ((file, endpoint), flaw) in files.into_iter().zip(endpoints).zip(flaws) {
-            let plan = endpoint.0.plan.load_full();
+        for ((file, endpoint), error) in files.into_iter().zip(endpoints).zip(errors) {
+            let plan = endpoint.plan();
             let inspection =
-                flaw.as_ref().map_or_else(|| Ok(&plan.as_ref().expect("it has no flaw").finding), Err);
+                error.as_ref().map_or_else(|| Ok(&*plan.as_ref().expect("it has no error").inspection), Err);
             verify(&file, inspection, &mut diagnostics);
             let route = Arc::new(Route { file, endpoint });
             let RouteFile { method, shape, source, first_line, .. } = &route.file;

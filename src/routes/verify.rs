@@ -5,30 +5,30 @@ use tokio_postgres::error::{DbError, ErrorPosition, SqlState};
 
 use super::diagnostic::{Complaint, Diagnostics};
 use super::file::RouteFile;
-use crate::inspect::{Finding, Flaw};
+use crate::inspect::{Inspection, RouteError};
 
-/// Adds what is wrong with `file`, given its inspection.
-pub fn verify(file: &RouteFile, inspection: Result<&Finding, &Flaw>, diagnostics: &mut Diagnostics) {
+/// Adds what is wrong with `file`, given its inspected.
+pub fn verify(file: &RouteFile, inspected: Result<&Inspection, &RouteError>, diagnostics: &mut Diagnostics) {
     let statement = file.sql.place(&file.source.text, 1);
     let mut add = |complaint: Complaint| diagnostics.add(&file.source, complaint);
-    let finding = match inspection {
-        Ok(finding) => finding,
-        Err(Flaw::Sql(error)) => return add(explain(file, error)),
-        Err(Flaw::CannotRun(reason, help)) => {
+    let inspection = match inspected {
+        Ok(inspection) => inspection,
+        Err(RouteError::Sql(error)) => return add(explain(file, error)),
+        Err(RouteError::CannotRun(reason, help)) => {
             return add(Complaint { span: statement, message: reason.clone(), help: help.clone() });
         }
-        Err(flaw @ Flaw::NotJson(index, _)) => {
+        Err(error @ RouteError::NotJson(index, _)) => {
             let help =
                 "for the field named body write `:body.body`; for all of the JSON write `:body::jsonb`";
-            return add(Complaint::new(file.sql.parameters[*index].1.clone(), flaw.to_string()).help(help));
+            return add(Complaint::new(file.sql.parameters[*index].1.clone(), error.to_string()).help(help));
         }
-        Err(Flaw::Watch(index, reason)) => {
+        Err(RouteError::Watch(index, reason)) => {
             let complaint = Complaint::new(file.directives.watches[*index].1.clone(), reason);
             return add(
                 complaint.help("name a table that the route reads, not its alias, and one of its columns")
             );
         }
-        Err(Flaw::Reads(index, reason)) => {
+        Err(RouteError::Reads(index, reason)) => {
             let span = file
                 .directives
                 .reads
@@ -38,24 +38,24 @@ pub fn verify(file: &RouteFile, inspection: Result<&Finding, &Flaw>, diagnostics
                 .map_or(statement, |(_, span)| span.clone());
             return add(Complaint::new(span, reason));
         }
-        Err(Flaw::Default(index, reason)) => {
+        Err(RouteError::Default(index, reason)) => {
             let name = &file.sql.parameters[*index].0;
             let line = file.directives.defaults.iter().find(|((given, _), _)| given == name);
             return add(Complaint::new(line.map_or(statement, |(_, span)| span.clone()), reason));
         }
     };
-    if file.method == Method::GET && (finding.writes || finding.needs_no_transaction) {
+    if file.method == Method::GET && (inspection.writes || inspection.needs_no_transaction) {
         add(Complaint::new(
             statement.clone(),
             "a GET route runs read-only, and this statement writes, locks rows or commits",
         )
         .help("use POST, PUT, PATCH or DELETE"));
     }
-    if let Some(span) = file.directives.place_of("one").filter(|_| finding.columns.is_empty()) {
+    if let Some(span) = file.directives.place_of("one").filter(|_| inspection.columns.is_empty()) {
         add(Complaint::new(span, "`@one` needs a row, and the statement returns no columns")
             .help("add a RETURNING clause"));
     }
-    let names = || finding.columns.iter().map(|(name, _)| name);
+    let names = || inspection.columns.iter().map(|(name, _)| name);
     if let Some((_, name)) =
         names().enumerate().find(|&(index, name)| names().take(index).any(|earlier| earlier == name))
     {

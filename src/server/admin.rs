@@ -12,6 +12,7 @@ use actix_web::{HttpRequest, HttpResponse};
 use super::{Service, status};
 use crate::clock::Moment;
 use crate::routes::openapi;
+use crate::url::{join_host, split_host};
 
 /// A shorter break in the feed is not worth taking the instance out of service.
 const LONGEST_READY_LAG: Duration = Duration::from_secs(2);
@@ -26,10 +27,10 @@ pub fn configure(app: &mut ServiceConfig, service: &'static Service, routes: Soc
         HttpResponse::Ok().insert_header((CACHE_CONTROL, "no-store")).json(status::report(service))
     });
     get("/metrics", |service, _, _| {
-        HttpResponse::Ok().content_type(prometheus::TEXT_FORMAT).body(service.larder.metrics())
+        HttpResponse::Ok().content_type(prometheus::TEXT_FORMAT).body(service.engine.render_metrics())
     });
-    get("/healthz", |service, _, _| verdict(service.why_dead()));
-    get("/readyz", |service, _, _| verdict(service.why_unready()));
+    get("/healthz", |service, _, _| health(service.why_dead()));
+    get("/readyz", |service, _, _| health(service.why_unready()));
     get("/openapi.json", describe_api);
     get("/docs", |_, _, _| page(include_str!("docs.html")));
     get("/docs/{file}", |_, request, _| swagger_file(request.match_info().query("file")));
@@ -45,14 +46,14 @@ pub fn configure(app: &mut ServiceConfig, service: &'static Service, routes: Soc
 
 impl Service {
     fn why_dead(&self) -> Option<&'static str> {
-        (!self.larder.is_alive()).then_some("an actor has stopped")
+        (!self.engine.is_alive()).then_some("an actor has stopped")
     }
 
     /// Redis has no part in this.
     pub(super) fn why_unready(&self) -> Option<&'static str> {
         if self.is_draining.load(Relaxed) {
             Some("shutting down")
-        } else if self.table.load().is_none() || self.larder.0.cache.feed.lag() > LONGEST_READY_LAG {
+        } else if self.table.load().is_none() || self.engine.feed.lag() > LONGEST_READY_LAG {
             Some("Postgres cannot be reached")
         } else {
             self.why_dead()
@@ -60,7 +61,7 @@ impl Service {
     }
 }
 
-fn verdict(trouble: Option<&str>) -> HttpResponse {
+fn health(trouble: Option<&str>) -> HttpResponse {
     let mut response =
         if trouble.is_some() { HttpResponse::ServiceUnavailable() } else { HttpResponse::Ok() };
     response
@@ -80,15 +81,11 @@ fn page(html: &'static str) -> HttpResponse {
 }
 
 fn describe_api(service: &Service, request: &HttpRequest, routes: SocketAddr) -> HttpResponse {
-    let Some(table) = service.table.load_full() else { return verdict(service.why_unready()) };
+    let Some(table) = service.table.load_full() else { return health(service.why_unready()) };
     let mut server = format!("http://{routes}");
     if routes.ip().is_unspecified() {
-        let host = request.connection_info().host().to_owned();
-        server = format!(
-            "http://{}:{}",
-            host.rsplit_once(':').map_or(host.as_str(), |(name, _)| name),
-            routes.port()
-        );
+        server =
+            format!("http://{}", join_host(split_host(request.connection_info().host()).0, routes.port()));
     }
     HttpResponse::Ok().json(openapi(&table, &server))
 }

@@ -1,7 +1,6 @@
 //! The request handler: route, token, parameters, endpoint.
 
 use std::future::ready;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,13 +11,11 @@ use actix_web::{HttpRequest, HttpResponse};
 use futures_util::future::Either;
 use matchit::Params;
 
-use super::caller::Caller;
+use super::call::Call;
 use super::{Service, body};
 use crate::clock::Moment;
-use crate::endpoint::{Input, Plan};
 use crate::http::{Precondition, Problem};
-use crate::postgres::Text;
-use crate::routes::{Route, Sources, normalize};
+use crate::routes::{Route, normalize};
 
 const LONGEST_URL: usize = 8 << 10;
 
@@ -35,7 +32,7 @@ impl Service {
         match self.answer_at_once(request.head(), arrived) {
             Some(response) => Either::Left(ready(Ok(self.finish(request, response)))),
             None => Either::Right(Box::pin(async move {
-                let _under_way = self.under_way.clone();
+                let _under_way = self.under_way.token();
                 let response = self.answer(request.head(), request.path(), payload, arrived).await;
                 Ok(self.finish(request, response))
             })),
@@ -46,26 +43,18 @@ impl Service {
     fn answer_at_once(&self, request: &RequestHead, arrived: Moment) -> Option<HttpResponse> {
         let table = self.table.load();
         let path = normalize(request.uri.path());
-        let (route, path) = table.as_ref()?.find(&request.method, &path)?;
-        if !route.endpoint.0.definition.wants_cache() || url_length(request) > LONGEST_URL {
+        let found = table.as_ref()?.find(&request.method, &path)?;
+        let (endpoint, definition) = (&found.0.endpoint, found.0.endpoint.definition());
+        if !definition.wants_cache() || url_length(request) > LONGEST_URL {
             return None;
         }
-        let mut caller = None;
-        if !route.file.directives.policy.is_public {
-            let known = self.tokens.remembered(request.headers(), arrived)?;
-            caller.insert(known).check(&route.file.directives.requirements).ok()?;
-        }
-        let plan = route.endpoint.0.plan.load();
-        let plan = plan.as_ref()?;
-        let values = bind(route, plan, request, &path, caller.as_deref(), &[]).ok()?;
-        let input = Input {
-            request,
-            arrived,
-            plan,
-            caller: caller.as_deref().map(Caller::identity),
-            values: &values,
+        let caller = match definition.policy.is_public {
+            true => None,
+            false => Some(self.tokens.remembered(request.headers(), arrived)?),
         };
-        route.endpoint.answer_at_once(&input, || Rc::new(route.endpoint.run_statement(plan, &values)))
+        let (call, plan) = (Call::new(found, request, caller, arrived).ok()?, endpoint.plan());
+        let bound = call.bind(plan.as_ref()?, &[]).ok()?;
+        endpoint.answer_at_once(&bound.input(), || bound.source())
     }
 
     pub(super) async fn answer(
@@ -122,69 +111,50 @@ impl Service {
         response
     }
 
-    async fn authorize(
+    async fn authorize<'a>(
         &'static self,
-        route: &Route,
-        request: &RequestHead,
-        now: Moment,
-    ) -> Result<Option<Arc<Caller>>, Problem> {
-        if route.file.directives.policy.is_public {
-            return Ok(None);
-        }
-        let caller = self.tokens.verify(request.headers(), now).await?;
-        caller.check(&route.file.directives.requirements)?;
-        Ok(Some(caller))
+        found: Found<'a>,
+        request: &'a RequestHead,
+        arrived: Moment,
+    ) -> Result<Call<'a>, Problem> {
+        let caller = match found.0.endpoint.definition().policy.is_public {
+            true => None,
+            false => Some(self.tokens.verify(request.headers(), arrived).await?),
+        };
+        Call::new(found, request, caller, arrived)
     }
 
     /// `read` finds the GET route of the same path.
     async fn answer_route<'a>(
         &'static self,
-        (route, path): Found<'a>,
+        found: Found<'a>,
         read: impl FnOnce() -> Option<Found<'a>>,
-        request: &RequestHead,
+        request: &'a RequestHead,
         payload: Payload,
-        mut arrived: Moment,
+        arrived: Moment,
     ) -> Result<HttpResponse, Problem> {
-        let caller = self.authorize(route, request, arrived).await?;
-        let mut body = body::Received::default();
-        let is_read = route.endpoint.0.definition.is_read();
-        if !is_read {
+        let mut call = self.authorize(found, request, arrived).await?;
+        let (endpoint, mut body, mut precondition) = (&call.route.endpoint, body::Received::default(), None);
+        if !endpoint.definition().is_read() {
             body = body::receive(request, payload).await?;
+            precondition = Precondition::of_write(request.headers())?;
             // The client's own slowness must not use up the query's time.
-            arrived = Moment::now();
+            call.arrived = Moment::now();
         }
-        let plan = route.endpoint.0.plan.load_full().expect("a route in the table has a plan");
-        let values = bind(route, &plan, request, &path, caller.as_deref(), &body.bytes)?;
-        let input = Input {
-            request,
-            arrived,
-            plan: &plan,
-            caller: caller.as_deref().map(Caller::identity),
-            values: &values,
+        let plan = endpoint.current_plan(call.arrived).await;
+        let bound = call.bind(&plan, &body.bytes)?;
+        let Some(precondition) = precondition else {
+            return Ok(endpoint.answer(&bound.input(), bound.source()).await);
         };
-        if !is_read && let Some(precondition) = Precondition::of_write(request.headers())? {
-            return Box::pin(self.write_if(route, &input, precondition, read())).await;
-        }
-        Ok(route.endpoint.answer(&input, Rc::new(route.endpoint.run_statement(&plan, &values))).await)
-    }
 
-    /// Judges a write's precondition by what `read` gives this caller for the same URL.
-    async fn write_if(
-        &'static self,
-        route: &Route,
-        input: &Input<'_>,
-        precondition: Precondition<'_>,
-        read: Option<Found<'_>>,
-    ) -> Result<HttpResponse, Problem> {
-        let (read, path) =
-            read.ok_or_else(|| Precondition::cannot_be_judged("this path has no GET route"))?;
+        // It is judged by what the GET route gives this caller for the same URL.
+        let read = read().ok_or_else(|| Precondition::cannot_be_judged("this path has no GET route"))?;
         let refused = |_| Precondition::cannot_be_judged("a GET of this URL would be refused");
-        let caller = self.authorize(read, input.request, input.arrived).await.map_err(refused)?;
-        let plan = read.endpoint.0.plan.load_full().expect("a route in the table has a plan");
-        let values = bind(read, &plan, input.request, &path, caller.as_deref(), &[]).map_err(refused)?;
-        let read_input =
-            Input { plan: &plan, caller: caller.as_deref().map(Caller::identity), values: &values, ..*input };
-        route.endpoint.write_if(input, &precondition, &read.endpoint, &read_input).await
+        let read = Box::pin(self.authorize(read, request, call.arrived)).await.map_err(refused)?;
+        let read_plan = read.route.endpoint.plan().clone().expect("a route in the table has a plan");
+        let read_bound = read.bind(&read_plan, &[]).map_err(refused)?;
+        Box::pin(endpoint.write_if(&bound.input(), &precondition, &read.route.endpoint, &read_bound.input()))
+            .await
     }
 
     fn finish(&self, request: HttpRequest, mut response: HttpResponse) -> ServiceResponse {
@@ -197,23 +167,6 @@ impl Service {
         }
         ServiceResponse::new(request, response)
     }
-}
-
-fn bind(
-    route: &Route,
-    plan: &Arc<Plan>,
-    request: &RequestHead,
-    path: &Params<'_, '_>,
-    caller: Option<&Caller>,
-    body: &[u8],
-) -> Result<Vec<Text>, Problem> {
-    let sources = Sources {
-        path,
-        query: request.uri.query().unwrap_or_default(),
-        body,
-        claim: &|name| caller?.claim(name),
-    };
-    sources.bind(&route.file, &plan.finding.parameters)
 }
 
 fn url_length(request: &RequestHead) -> usize {

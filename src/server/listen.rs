@@ -1,7 +1,6 @@
 //! The two listening sockets, their actix-web servers, and the orderly end of both.
 
 use std::net::{Shutdown, SocketAddr, TcpListener, ToSocketAddrs};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
@@ -96,14 +95,9 @@ impl Running {
         // opened and that other workers are using. So only the socket closes until all are idle.
         routes.pause().await;
         let _ = self.listener.shutdown(Shutdown::Read);
-        let all_answered = async {
-            while Arc::strong_count(&self.service.under_way) > 1 {
-                tokio::time::sleep(Duration::from_millis(5)).await;
-            }
-        };
-        let _ =
-            tokio::time::timeout(self.service.larder.0.cache.database.timeout + LAST_WRITES, all_answered)
-                .await;
+        let Service { under_way, engine, .. } = self.service;
+        under_way.close();
+        let _ = tokio::time::timeout(engine.database.timeout + LAST_WRITES, under_way.wait()).await;
         drop(self.listener);
         routes.stop(true).await;
         admin.stop(false).await;

@@ -2,6 +2,7 @@
 
 mod admin;
 mod body;
+mod call;
 mod caller;
 mod cors;
 mod handler;
@@ -20,19 +21,20 @@ use actix_web::http::{Method, StatusCode};
 use anyhow::{Result, anyhow, bail};
 use arc_swap::ArcSwapOption;
 use futures_util::FutureExt;
+use tokio_util::task::TaskTracker;
 
 pub use self::caller::Claims;
 pub use self::listen::{Listeners, Running};
 pub use self::settings::{ServerSettings, TokenSettings};
 pub use self::tokens::sign;
 use self::{cors::Cors, tokens::Tokens};
-use crate::Larder;
-use crate::endpoint::Meter;
+use crate::endpoint::{Endpoint, Meter};
+use crate::engine::Engine;
 use crate::routes::{RouteFile, RouteTable, read_folder};
 
 /// What every worker shares.
 pub struct Service {
-    pub larder: Larder,
+    engine: Engine,
     /// Absent until Postgres has been reached once.
     table: ArcSwapOption<RouteTable>,
     tokens: Tokens,
@@ -40,28 +42,32 @@ pub struct Service {
     /// For requests that belong to no route.
     unmatched: Meter,
     is_draining: AtomicBool,
-    /// Each request that has to wait holds a clone.
-    under_way: Arc<()>,
+    /// Each request that has to wait holds a token.
+    under_way: TaskTracker,
 }
 
 impl Service {
     /// It lives as long as the process, so that a request pays for no reference count.
     pub async fn start(settings: &ServerSettings) -> Result<&'static Self> {
         let (tokens, cors) = (Tokens::new(&settings.tokens)?, Cors::new(&settings.cors_origins)?);
-        let larder = Larder::start(settings.cache.clone()).await?;
-        let unmatched = Meter::new("unmatched", Method::GET, StatusCode::NOT_FOUND, &larder.0.metrics);
+        let engine = Engine::start(settings.cache.clone()).await?;
+        let unmatched = Meter::new("unmatched", Method::GET, StatusCode::NOT_FOUND, &engine.metrics);
         let table = ArcSwapOption::empty();
         let service = Box::leak(Box::new(Self {
-            larder,
+            engine,
             table,
             tokens,
             cors,
             unmatched,
             is_draining: false.into(),
-            under_way: Arc::default(),
+            under_way: TaskTracker::new(),
         }));
         service.tokens.fetch_keys_in_background();
         Ok(service)
+    }
+
+    pub fn endpoints(&self) -> Vec<Endpoint> {
+        self.engine.planner.endpoints()
     }
 
     /// Reads a folder's routes, without the database.
@@ -83,7 +89,7 @@ impl Service {
 
     /// Serves these routes from now on. On an error the earlier ones stay.
     pub async fn load_routes(&self, files: Vec<RouteFile>) -> Result<usize> {
-        let loaded = AssertUnwindSafe(RouteTable::load(&self.larder, files)).catch_unwind().await;
+        let loaded = AssertUnwindSafe(RouteTable::load(&self.engine.planner, files)).catch_unwind().await;
         let table =
             loaded.map_err(|_| anyhow!("reading the routes failed, which is a fault in Larder"))??;
         let count = table.routes.len();

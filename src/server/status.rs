@@ -7,6 +7,7 @@ use prometheus::proto::Metric;
 use serde::Serialize;
 
 use super::Service;
+use crate::engine::Engine;
 use crate::redis::ShardStatus;
 
 /// Requests by cache outcome, or by `error` for a 5xx.
@@ -31,9 +32,9 @@ struct RouteReport {
 }
 
 pub fn report(service: &Service) -> Report {
-    let parts = &service.larder.0;
+    let Engine { metrics, feed, redis, .. } = &service.engine;
     let mut counts = BTreeMap::<(String, String), Counts>::new();
-    for series in parts.metrics.requests.collect().iter().flat_map(|family| family.get_metric()) {
+    for series in metrics.requests.collect().iter().flat_map(|family| family.get_metric()) {
         let method = label(series, "method").replace("HEAD", "GET");
         let outcome = if label(series, "status").starts_with('5') {
             "error".to_owned()
@@ -47,13 +48,13 @@ pub fn report(service: &Service) -> Report {
     let routes = table.iter().flat_map(|table| &table.routes).map(|route| {
         let name = (route.file.method.to_string(), route.file.path.clone());
         let requests = counts.remove(&name).unwrap_or_default();
-        RouteReport { method: name.0, path: name.1, caching: route.endpoint.caching(), requests }
+        RouteReport { method: name.0, path: name.1, caching: route.endpoint.describe_caching(), requests }
     });
     Report {
         version: env!("CARGO_PKG_VERSION"),
         unready: service.why_unready(),
-        feed_lag_seconds: parts.cache.feed.lag().as_secs_f64(),
-        shards: parts.cache.redis.status(),
+        feed_lag_seconds: feed.lag().as_secs_f64(),
+        shards: redis.status(),
         routes: routes.collect(),
     }
 }

@@ -41,6 +41,8 @@ struct History {
     commits: [Mutex<Vec<Commit>>; COUNTERS],
     /// Hits, misses, bypasses, and reads that failed.
     reads: [AtomicU64; 4],
+    /// Until when a read may fail, because Postgres, its connections or an instance were taken away.
+    excused_until: Mutex<Option<Instant>>,
     violations: Mutex<Vec<String>>,
 }
 
@@ -56,6 +58,9 @@ impl History {
             try_get(&format!("http://127.0.0.1:{port}/{path}/{id}")).ok().filter(|reply| reply.status == 200)
         else {
             self.reads[3].fetch_add(1, Relaxed);
+            if self.excused_until.lock().is_none_or(|until| until < sent) {
+                self.violations.lock().push(format!("/{path}/{id} on {instance} failed with Postgres up"));
+            }
             return thread::sleep(Duration::from_millis(2));
         };
         self.reads[["HIT", "MISS", "BYPASS"].iter().position(|cache| *cache == reply.cache()).unwrap()]
@@ -124,7 +129,13 @@ impl Stage {
         App::start_at(self.world.command(&["serve"], &settings), port).ready()
     }
 
-    fn fault(&mut self, kind: usize, rng: &mut Rng) {
+    fn fault(&mut self, kind: usize, rng: &mut Rng, history: &History) {
+        let excuse = |time: Duration| {
+            if [6, 7, 11].contains(&kind) {
+                *history.excused_until.lock() = Some(Instant::now() + time);
+            }
+        };
+        excuse(Duration::from_secs(600));
         let length = Duration::from_millis(rng.u64(100..600));
         let during = |proxy: &Proxy, fault: Fault| {
             proxy.set(fault);
@@ -175,6 +186,7 @@ impl Stage {
                 self.apps[index] = self.start_instance(index, self.apps[index].port);
             }
         }
+        excuse(Duration::from_millis(100));
         thread::sleep(length * 2);
     }
 }
@@ -237,7 +249,7 @@ fn run(watched_column: &str, faults: usize, reads: u64, seed: u64) -> History {
             assert!(Instant::now() < deadline, "only {} reads were answered", history.answered());
             let mut kinds: Vec<usize> = (0..faults).collect();
             rng.shuffle(&mut kinds);
-            kinds.into_iter().for_each(|kind| stage.fault(kind, &mut rng));
+            kinds.into_iter().for_each(|kind| stage.fault(kind, &mut rng, &history));
         }
     });
     history

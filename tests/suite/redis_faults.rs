@@ -19,7 +19,7 @@ fn nothing_but_probes_reaches_redis_while_the_breaker_is_open() {
     let proxy = Proxy::to(world.redis.port());
     let app = world.serve(&[("REDIS_URL", &through(&proxy))]);
     app.warm(GROUP);
-    eventually("the proxy sees entries", || proxy.take_requests().contains("larder:1:"));
+    eventually("the proxy sees entries", || proxy.take_requests().contains("larder:2:"));
 
     proxy.set(Fault::Stall);
     app.await_breaker("open");
@@ -39,7 +39,7 @@ fn nothing_but_probes_reaches_redis_while_the_breaker_is_open() {
     proxy.set(Fault::None);
     app.await_breaker("closed");
     let sent = proxy.take_requests();
-    assert!(sent.contains("larder:probe") && !sent.contains("larder:1:"), "{sent}");
+    assert!(sent.contains("larder:probe") && !sent.contains("larder:2:"), "{sent}");
 }
 
 #[test]
@@ -157,7 +157,7 @@ fn error_replies_are_counted_by_kind_and_open_the_breaker() {
 
 #[test]
 fn failing_gets_or_sets_open_the_breaker_although_probes_succeed() {
-    for (op, rule) in [("get", "%W~larder:1:*"), ("set", "%R~larder:1:*")] {
+    for (op, rule) in [("get", "%W~larder:2:*"), ("set", "%R~larder:2:*")] {
         let world = World::items();
         redis_command(world.redis.port(), &format!("acl setuser default resetkeys ~larder:probe* {rule}"));
         let app = world.serve(&[]);

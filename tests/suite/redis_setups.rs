@@ -42,7 +42,7 @@ fn an_acl_user_with_the_documented_rights_an_odd_password_and_a_database_number_
         app.warm("/groups/1");
         assert_eq!(app.metric("larder_cache_errors_total kind=auth"), 0.0);
     }
-    assert_has(&redis_command(redis.port(), "-a admin --no-auth-warning -n 5 keys larder:1:*"), "larder:1:");
+    assert_has(&redis_command(redis.port(), "-a admin --no-auth-warning -n 5 keys larder:2:*"), "larder:2:");
     let wrong = serve("wrong");
     assert_eq!(wrong.get("/groups/1").cache(), "BYPASS");
     assert!(wrong.metric("larder_cache_errors_total op=connect kind=auth") > 0.0);

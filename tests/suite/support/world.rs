@@ -191,7 +191,7 @@ pub fn redis_command(port: u16, command: &str) -> String {
 
 /// The keys of entries.
 pub fn redis_entries(port: u16) -> Vec<String> {
-    redis_command(port, "keys larder:1:*").lines().map(str::to_owned).collect()
+    redis_command(port, "keys larder:2:*").lines().map(str::to_owned).collect()
 }
 
 pub fn token(sub: &str) -> String {

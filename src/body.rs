@@ -1,10 +1,11 @@
 //! A JSON body with its ETags and compressed forms, each made once, when first asked for.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::sync::{OnceLock, Weak};
 
 use bytes::Bytes;
 use flate2::Compression;
+use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, SemaphorePermit};
@@ -13,6 +14,7 @@ use tokio::sync::{OnceCell, SemaphorePermit};
 const SMALLEST_COMPRESSED: usize = 512;
 /// More than this is compressed on another thread, so that it does not hold up small requests.
 const LARGEST_COMPRESSED_INLINE: usize = 32 << 10;
+const LARGEST_SHRUNK: usize = 64 << 10;
 const LARGEST_HASHED_INLINE: usize = 512 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,7 +33,10 @@ impl Encoding {
 }
 
 pub struct Body {
-    pub(super) digest: [u8; 16],
+    pub digest: [u8; 16],
+    /// Of the plain form.
+    length: usize,
+    /// At least one is there.
     forms: [OnceCell<Bytes>; 3],
     etags: [OnceLock<Bytes>; 3],
     /// The room that it takes in the budget for sending, which all who are sent it share.
@@ -52,18 +57,52 @@ impl Body {
         Some(body)
     }
 
-    pub(super) fn from_parts(digest: [u8; 16], json: Bytes, [gzip, brotli]: [Option<Bytes>; 2]) -> Self {
-        let forms = [Some(json), gzip, brotli].map(OnceCell::new_with);
-        Self { digest, forms, etags: Default::default(), sending: Mutex::default() }
+    pub fn from_parts(digest: [u8; 16], json: Bytes, [gzip, brotli]: [Option<Bytes>; 2]) -> Self {
+        Self::with_forms(digest, json.len(), [Some(json), gzip, brotli])
     }
 
-    pub fn json(&self) -> &Bytes {
-        self.form(Encoding::Identity).expect("the plain form is always there")
+    fn with_forms(digest: [u8; 16], length: usize, forms: [Option<Bytes>; 3]) -> Self {
+        let forms = forms.map(OnceCell::new_with);
+        Self { digest, length, forms, etags: Default::default(), sending: Mutex::default() }
+    }
+
+    /// The same body in one compressed form alone. `None` if that saves little, or would take long.
+    pub fn shrunk(&self) -> Option<Self> {
+        let json = self.form(Encoding::Identity)?;
+        let sizes = SMALLEST_COMPRESSED..=LARGEST_SHRUNK;
+        let forms = match (self.form(Encoding::Gzip), self.form(Encoding::Brotli)) {
+            _ if !sizes.contains(&json.len()) => return None,
+            // A copy, because a form that came from Redis keeps the whole reply alive.
+            (_, Some(brotli)) => [None, None, Some(Bytes::copy_from_slice(brotli))],
+            (Some(gzip), _) => [None, Some(Bytes::copy_from_slice(gzip)), None],
+            _ => [None, Some(compress(json, Encoding::Gzip)), None],
+        };
+        Some(Self::with_forms(self.digest, self.length, forms))
+            .filter(|shrunk| shrunk.size() < self.size() / 2)
+    }
+
+    /// The plain form. A body that was [shrunk](Self::shrunk) is decompressed for it.
+    pub fn json(&self) -> Bytes {
+        self.form(Encoding::Identity).cloned().unwrap_or_else(|| {
+            let mut json = Vec::with_capacity(self.length);
+            let read = match (self.form(Encoding::Gzip), self.form(Encoding::Brotli)) {
+                (Some(gzip), _) => GzDecoder::new(&gzip[..]).read_to_end(&mut json),
+                (_, brotli) => brotli::Decompressor::new(&brotli.expect("it has a form")[..], 4096)
+                    .read_to_end(&mut json),
+            };
+            read.expect("it was compressed here");
+            json.into()
+        })
+    }
+
+    /// Of the plain form.
+    pub fn length(&self) -> usize {
+        self.length
     }
 
     /// The encoding that is used for a client who prefers `wanted`.
     pub fn encoding_for(&self, wanted: Encoding) -> Encoding {
-        if self.json().len() < SMALLEST_COMPRESSED { Encoding::Identity } else { wanted }
+        if self.length < SMALLEST_COMPRESSED { Encoding::Identity } else { wanted }
     }
 
     pub fn form(&self, encoding: Encoding) -> Option<&Bytes> {
@@ -78,9 +117,12 @@ impl Body {
     /// Makes the form for `wanted`. True for the one caller that did the work.
     pub async fn prepare(&self, wanted: Encoding) -> bool {
         let (encoding, mut made) = (self.encoding_for(wanted), false);
-        let make = || {
+        let make = async || {
             made = true;
-            work_on(self.json().clone(), LARGEST_COMPRESSED_INLINE, move |json| compress(json, encoding))
+            if encoding == Encoding::Identity {
+                return self.json();
+            }
+            work_on(self.json(), LARGEST_COMPRESSED_INLINE, move |json| compress(json, encoding)).await
         };
         self.forms[encoding as usize].get_or_init(make).await;
         made
@@ -124,4 +166,26 @@ fn compress(json: &[u8], encoding: Encoding) -> Bytes {
     };
     written.expect("writing to memory does not fail");
     Bytes::copy_from_slice(&output)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_shrunk_body_gives_every_form_again() {
+        let json = Bytes::from("[1,2,3]".repeat(500));
+        for first in Encoding::ALL {
+            let whole = Body::ready(Some(json.clone()), first).await.unwrap();
+            for wanted in Encoding::ALL {
+                let shrunk = whole.shrunk().unwrap();
+                assert!(shrunk.size() < 200 && shrunk.shrunk().is_none());
+                tokio::join!(whole.prepare(wanted), shrunk.prepare(wanted));
+                assert_eq!(
+                    (shrunk.form(wanted), shrunk.etag(wanted)),
+                    (whole.form(wanted), whole.etag(wanted))
+                );
+            }
+        }
+    }
 }

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use postgres_protocol::escape::{escape_identifier, escape_literal};
 use tokio::time::sleep;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, SimpleQueryMessage};
 
-use super::installed_version;
+use crate::changes::installed_version;
 use crate::clock::Moment;
 use crate::postgres::describe;
-use crate::postgres::lexer::{quote_literal, quote_name};
 
 const SCHEMA: &str = concat!(
     include_str!("../../sql/larder/log.sql"),
@@ -47,15 +47,16 @@ impl Trigger {
 
     fn sql(&self) -> String {
         let column = match self {
-            Self::Column { column, .. } => format!(", {}", quote_literal(column)),
+            Self::Column { column, .. } => format!(", {}", escape_literal(column)),
             Self::Table(_) => String::new(),
         };
-        format!("select larder.watch_table({}{column});", quote_literal(self.table()))
+        format!("select larder.watch_table({}{column});", escape_literal(self.table()))
     }
 }
 
 fn schema(serving_role: Option<&str>) -> String {
-    let grant = serving_role.map(|role| format!("\ngrant usage on schema larder to {};\n", quote_name(role)));
+    let grant =
+        serving_role.map(|role| format!("\ngrant usage on schema larder to {};\n", escape_identifier(role)));
     format!("{SCHEMA}{}", grant.unwrap_or_default())
 }
 

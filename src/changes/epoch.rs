@@ -66,12 +66,16 @@ struct TableMarks {
     all: AtomicI64,
 }
 
-/// A stretch of one database's history in which no log row was lost. Positions from two eras
+/// A stretch of one database's history in which no log row was lost. Positions from two epochs
 /// cannot be compared, so each has its own marks and its own cache keys.
-pub struct Era {
-    pub origin: String,
-    pub epoch: Option<String>,
+pub struct Epoch {
+    /// What [`SERVER`](crate::postgres::SERVER) gives there.
+    pub server: String,
+    /// Absent if there is no usable log.
+    pub id: Option<String>,
     pub log: LogState,
+    pub began_at: Moment,
+    ended_at: AtomicMoment,
     position: AtomicI64,
     floor: AtomicI64,
     distrusted_at: AtomicMoment,
@@ -79,13 +83,15 @@ pub struct Era {
     values: Box<[AtomicI64]>,
 }
 
-impl Era {
-    pub fn new(origin: String, epoch: Option<String>, log: LogState) -> Self {
+impl Epoch {
+    pub fn new(server: String, id: Option<String>, log: LogState) -> Self {
         let slots = if log == LogState::Live { VALUE_SLOTS } else { 1 };
         Self {
-            origin,
-            epoch,
+            server,
+            id,
             log,
+            began_at: Moment::now(),
+            ended_at: AtomicMoment::new(Moment::LATEST),
             position: AtomicI64::new(0),
             floor: AtomicI64::new(0),
             distrusted_at: AtomicMoment::new(Moment::EARLIEST),
@@ -118,6 +124,15 @@ impl Era {
         self.position.store(position, SeqCst);
     }
 
+    pub(super) fn end(&self) {
+        self.ended_at.set(Moment::now());
+    }
+
+    /// When the feed went on to another epoch, if it has.
+    pub fn ended_at(&self) -> Option<Moment> {
+        Some(self.ended_at.get()).filter(|&at| at != Moment::LATEST)
+    }
+
     /// Makes every entry that has been loaded so far stale.
     pub fn distrust(&self) {
         self.distrusted_at.advance(Moment::now());
@@ -134,7 +149,7 @@ impl Era {
 
 /// The marks that one route's entries are judged by.
 pub struct Dependencies {
-    pub era: Arc<Era>,
+    pub epoch: Arc<Epoch>,
     /// Each table, and whether only its watched values matter.
     tables: Vec<(Arc<TableMarks>, bool)>,
     floor: i64,
@@ -142,12 +157,12 @@ pub struct Dependencies {
 
 impl Dependencies {
     /// Entries stamped before `floor` are stale whatever the marks say.
-    pub fn new(era: Arc<Era>, tables: impl Iterator<Item = (Oid, bool)>, floor: i64) -> Self {
+    pub fn new(epoch: Arc<Epoch>, tables: impl Iterator<Item = (Oid, bool)>, floor: i64) -> Self {
         let tables = {
-            let mut marks = era.tables.lock();
+            let mut marks = epoch.tables.lock();
             tables.map(|(table, by_value)| (marks.entry(table).or_default().clone(), by_value)).collect()
         };
-        Self { era, tables, floor }
+        Self { epoch, tables, floor }
     }
 
     /// Whether no known commit after `stamp` touched what an entry with these tags read.
@@ -155,10 +170,10 @@ impl Dependencies {
         let seen = |mark: &AtomicI64| stamp >= mark.load(SeqCst);
         let only_other_values_changed = |tags: &[i64]| {
             self.tables.iter().all(|(table, by_value)| seen(if *by_value { &table.all } else { &table.any }))
-                && tags.iter().all(|&tag| seen(self.era.slot(tag)))
+                && tags.iter().all(|&tag| seen(self.epoch.slot(tag)))
         };
         stamp >= self.floor
-            && seen(&self.era.floor)
+            && seen(&self.epoch.floor)
             && (self.tables.iter().all(|(table, _)| seen(&table.any))
                 || tags.as_deref().is_some_and(only_other_values_changed))
     }
@@ -170,18 +185,18 @@ mod tests {
 
     use super::*;
 
-    fn era() -> Arc<Era> {
-        Arc::new(Era::new(String::new(), None, LogState::Live))
+    fn epoch() -> Arc<Epoch> {
+        Arc::new(Epoch::new(String::new(), None, LogState::Live))
     }
 
     #[test]
     fn falling_behind_the_horizon_raises_the_floor() {
-        let era = era();
-        let dependencies = Dependencies::new(era.clone(), [].into_iter(), 0);
-        era.apply(10, 0, [].into_iter());
-        era.apply(20, 10, [].into_iter());
+        let epoch = epoch();
+        let dependencies = Dependencies::new(epoch.clone(), [].into_iter(), 0);
+        epoch.apply(10, 0, [].into_iter());
+        epoch.apply(20, 10, [].into_iter());
         assert!(dependencies.unchanged(5, &None));
-        era.apply(40, 30, [].into_iter());
+        epoch.apply(40, 30, [].into_iter());
         assert!(!dependencies.unchanged(29, &None) && dependencies.unchanged(30, &None));
     }
 
@@ -194,13 +209,13 @@ mod tests {
             stamp in 0..9i64,
             tag in prop::option::of(0..6i64),
         ) {
-            let era = era();
-            let dependencies = Dependencies::new(era.clone(), [(1, true)].into_iter(), 0);
+            let epoch = epoch();
+            let dependencies = Dependencies::new(epoch.clone(), [(1, true)].into_iter(), 0);
             let mut touched = false;
             for (position, (table, values)) in (1..).zip(changes) {
                 // Each table's trigger has a seed of its own.
                 let seed = (i64::from(table) - 1) * 100;
-                era.apply(position, 0, [(table, values.map(|(old, new)| (old + seed, new + seed)))].into_iter());
+                epoch.apply(position, 0, [(table, values.map(|(old, new)| (old + seed, new + seed)))].into_iter());
                 touched |= position > stamp && table == 1 && values.zip(tag).is_none_or(|((old, new), tag)| tag == old || tag == new);
             }
             prop_assert_eq!(dependencies.unchanged(stamp, &tag.map(|tag| [tag].into())), !touched);

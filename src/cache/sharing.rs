@@ -1,0 +1,155 @@
+//! Lets the requests for one key share loads, and none of them take a load that is too old for it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::SetOnce;
+
+use super::entry::Entry;
+use super::load::{KeyLoader, LoadResult, Start};
+use super::rules::Rules;
+use super::slots::Slot;
+use super::source::{ErrorKind, SourceError};
+use crate::clock::{AtomicMoment, Moment};
+
+/// A load ends by its source's timeout. This lets the source's own error arrive first.
+const GRACE: Duration = Duration::from_millis(50);
+/// How long a request waits behind a load that may be too old for it, before it starts the next.
+const LONGEST_DELAY: Duration = Duration::from_millis(250);
+
+pub struct SharedLoad {
+    asked: Moment,
+    /// Absent while it waits for admission.
+    start: Mutex<Option<Start>>,
+    is_to_be_kept: AtomicBool,
+    result: SetOnce<LoadResult>,
+    /// From when on a request finds its entry in the tiers, if it is going to.
+    stored_at: AtomicMoment,
+}
+
+/// Which loads can serve one request. Any that starts after it `arrived` can.
+#[derive(Clone, Copy)]
+pub struct Need {
+    pub arrived: Moment,
+    /// With a feed that has seen this moment, so can an earlier one that has missed no commit before it.
+    pub since: Option<Moment>,
+    pub keeps: bool,
+}
+
+impl SharedLoad {
+    fn new() -> Arc<Self> {
+        Arc::new(Self {
+            asked: Moment::now(),
+            start: Mutex::default(),
+            is_to_be_kept: false.into(),
+            result: SetOnce::new(),
+            stored_at: AtomicMoment::new(Moment::LATEST),
+        })
+    }
+
+    /// It is a task of its own, so a client who leaves cancels nothing.
+    async fn run(self: Arc<Self>, loader: KeyLoader, _slot: Slot<Arc<Self>>) {
+        let _waiters = ReleaseOnDrop(&self);
+        let result = loader.load(self.asked, false, &self.start).await;
+        let kept =
+            result.entry.as_ref().ok().filter(|_| result.may_be_kept && self.is_to_be_kept.load(SeqCst));
+        let storing = kept.and_then(|entry| loader.keep(entry));
+        let _ = self.result.set(result);
+        if let Some(storing) = storing {
+            storing.await;
+        }
+    }
+}
+
+/// Ends the waiting also if the load's task panics, or its worker stops.
+struct ReleaseOnDrop<'a>(&'a SharedLoad);
+
+impl Drop for ReleaseOnDrop<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.result.set(LoadResult { entry: Err(ErrorKind::Failed.into()), may_be_kept: false });
+        self.0.stored_at.set(Moment::now());
+    }
+}
+
+/// A [`Need`], with what was known when the request came to load.
+struct Judge<'a> {
+    need: Need,
+    rules: &'a Rules,
+    position: i64,
+}
+
+impl Judge<'_> {
+    fn is_new(&self, load: &SharedLoad) -> bool {
+        load.start.lock().is_none_or(|start| start.at >= self.need.arrived)
+    }
+
+    /// Whether it will serve whatever it reads.
+    fn is_sure_of(&self, load: &SharedLoad) -> bool {
+        let has_missed_nothing = |(start, since): (Start, Moment)| {
+            (!self.rules.is_timed || start.at >= since)
+                && start.at > self.rules.dependencies.epoch.distrusted_at()
+                && (start.stamp >= self.position || self.rules.dependencies.unchanged(start.stamp, &None))
+        };
+        self.is_new(load) || load.start.lock().zip(self.need.since).is_some_and(has_missed_nothing)
+    }
+
+    /// The result of a load that has ended, if it serves.
+    fn take(&self, load: &SharedLoad) -> Option<Result<Arc<Entry>, SourceError>> {
+        let LoadResult { entry, may_be_kept } = load.result.get()?;
+        let serves = match entry.as_ref().map_err(|error| error.kind) {
+            Ok(_) if !may_be_kept => self.is_new(load),
+            Ok(entry) => {
+                self.is_sure_of(load)
+                    || self
+                        .need
+                        .since
+                        .is_some_and(|since| self.rules.is_fresh(entry, since, self.need.arrived))
+            }
+            Err(ErrorKind::Overloaded | ErrorKind::Unreachable) => true,
+            // A request that came later has time left.
+            Err(ErrorKind::Timeout) => load.asked + GRACE >= self.need.arrived,
+            Err(ErrorKind::Failed) => self.is_sure_of(load),
+        };
+        serves.then(|| entry.clone())
+    }
+}
+
+/// Joins the key's load, or starts one. Requests that cannot be sure of the running load wait for it
+/// a little, and then share the next.
+pub async fn share_load(
+    loader: &KeyLoader,
+    slot: &Slot<Arc<SharedLoad>>,
+    need: Need,
+) -> Result<Arc<Entry>, SourceError> {
+    let judge = Judge { need, rules: &loader.rules, position: loader.rules.dependencies.epoch.position() };
+    let timeout = loader.source.timeout();
+    let (deadline, next_due) =
+        (need.arrived + timeout + GRACE, Moment::now() + LONGEST_DELAY.min(timeout / 10));
+    let mut earlier: Option<Arc<SharedLoad>> = None;
+    loop {
+        let will_do = |load: &Arc<SharedLoad>| match load.result.get() {
+            Some(_) => load.stored_at.get() >= need.arrived && judge.take(load).is_some(),
+            None => judge.is_sure_of(load) || Moment::now() < next_due,
+        };
+        let (load, is_ours) = slot.join(will_do, SharedLoad::new);
+        load.is_to_be_kept.fetch_or(need.keeps, SeqCst);
+        if is_ours {
+            actix::spawn(load.clone().run(loader.clone(), slot.clone()));
+        }
+        let either_ends = async {
+            let Some(earlier) = &earlier else { return load.result.wait().await };
+            tokio::select! { ours = load.result.wait() => ours, theirs = earlier.result.wait() => theirs }
+        };
+        let has_ended =
+            if judge.is_sure_of(&load) { deadline } else { next_due }.limit(either_ends).await.is_some();
+        if let Some(result) = judge.take(&load).or_else(|| judge.take(earlier.as_deref()?)) {
+            return result;
+        } else if Moment::now() >= deadline {
+            return Err(ErrorKind::Timeout.into());
+        }
+        // It may still turn out to be fresh, and to end first.
+        earlier = Some(load).filter(|_| !has_ended);
+    }
+}

@@ -1,0 +1,64 @@
+//! What the cache asks of whatever produces its entries.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::LocalBoxFuture;
+
+use crate::body::{Body, Encoding};
+use crate::changes::Tags;
+use crate::clock::Moment;
+
+/// Produces one key's value. It does its own queueing, and keeps its own deadline.
+pub trait Source {
+    fn load<'a>(&'a self, load: Load<'a>) -> LocalBoxFuture<'a, Result<Loaded, SourceError>>;
+
+    /// Whether a load would start without waiting. Background work runs only then.
+    fn has_room(&self) -> bool;
+
+    /// The longest that a load takes, its wait included.
+    fn timeout(&self) -> Duration;
+}
+
+#[derive(Clone, Copy)]
+pub struct Load<'a> {
+    /// The timeout counts from here.
+    pub asked: Moment,
+    /// The body must be ready for it.
+    pub encoding: Encoding,
+    pub is_audit: bool,
+    /// To be called after any wait, just before the source begins to read.
+    pub starting: &'a dyn Fn(),
+}
+
+pub struct Loaded {
+    /// `None` when there is no such thing, which is cached too.
+    pub body: Option<Body>,
+    pub tags: Tags,
+    /// False if the feed does not follow the changes to what was read.
+    pub may_be_kept: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct SourceError {
+    pub kind: ErrorKind,
+    /// The source's own error, which the cache only passes on.
+    pub cause: Option<Arc<dyn Error + Send + Sync>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ErrorKind {
+    /// Too much is waiting, so the load never began.
+    Overloaded,
+    Unreachable,
+    Timeout,
+    /// The source works, and this load does not.
+    Failed,
+}
+
+impl From<ErrorKind> for SourceError {
+    fn from(kind: ErrorKind) -> Self {
+        Self { kind, cause: None }
+    }
+}

@@ -1,0 +1,92 @@
+//! Postgres as a source for the cache.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::LocalBoxFuture;
+
+use super::plan::Plan;
+use super::state::Endpoint;
+use super::statement::Output;
+use crate::body::Body;
+use crate::cache::{ErrorKind, Load, Loaded, Source, SourceError};
+use crate::postgres::{Connection, Failure, Text};
+
+/// What a load does once it has a connection.
+pub trait Work: 'static {
+    async fn run(&self, plan: &Plan, connection: &Connection) -> Result<Output, Failure>;
+}
+
+/// A route file's work: its statement, with one request's values.
+struct RunStatement(Vec<Text>);
+
+impl Work for RunStatement {
+    async fn run(&self, plan: &Plan, connection: &Connection) -> Result<Output, Failure> {
+        // After DDL it may run code that it did not run when it was inspected.
+        let is_contained = plan.inspection.is_contained && plan.schema.holds();
+        plan.statement.run(connection, &self.0, is_contained).await
+    }
+}
+
+struct PostgresSource<W> {
+    endpoint: Endpoint,
+    plan: Arc<Plan>,
+    work: W,
+}
+
+impl Endpoint {
+    pub(super) fn source(&self, plan: &Arc<Plan>, work: impl Work) -> Rc<dyn Source> {
+        Rc::new(PostgresSource { endpoint: self.clone(), plan: plan.clone(), work })
+    }
+
+    pub(crate) fn statement_source(&self, plan: &Arc<Plan>, values: &[Text]) -> Rc<dyn Source> {
+        self.source(plan, RunStatement(values.to_vec()))
+    }
+}
+
+impl<W: Work> Source for PostgresSource<W> {
+    fn load<'a>(&'a self, load: Load<'a>) -> LocalBoxFuture<'a, Result<Loaded, SourceError>> {
+        let (state, plan) = (&*self.endpoint.0, &*self.plan);
+        let query = async move |connection: &Connection| {
+            (load.starting)();
+            state.meter.queries.inc_by((!load.is_audit).into());
+            let Output { json, tags, server } = self.work.run(plan, connection).await?;
+            let may_be_kept = server.as_ref() == Some(&plan.epoch.server);
+            if server.is_some() && !may_be_kept {
+                state.feed.report_other_server(&plan.epoch);
+            }
+            // While the connection is held, so that admission also bounds the bodies that wait for compression.
+            Ok(Loaded { body: Body::ready(json, load.encoding).await, tags, may_be_kept })
+        };
+        Box::pin(
+            async move { state.database.run(&state.queue, load.asked, query).await.map_err(to_source_error) },
+        )
+    }
+
+    fn has_room(&self) -> bool {
+        self.endpoint.0.database.has_room(&self.endpoint.0.queue)
+    }
+
+    fn timeout(&self) -> Duration {
+        self.endpoint.0.database.timeout
+    }
+}
+
+fn to_source_error(failure: Failure) -> SourceError {
+    let kind = match failure {
+        Failure::Shed => ErrorKind::Overloaded,
+        Failure::Unavailable(_) => ErrorKind::Unreachable,
+        Failure::Timeout => ErrorKind::Timeout,
+        _ => ErrorKind::Failed,
+    };
+    SourceError { kind, cause: Some(Arc::new(failure)) }
+}
+
+pub fn to_failure(error: SourceError) -> Failure {
+    match error.cause.as_deref().and_then(|cause| cause.downcast_ref::<Failure>()) {
+        Some(failure) => failure.clone(),
+        None if error.kind == ErrorKind::Timeout => Failure::Timeout,
+        None => Failure::Internal("the load did not finish".into()),
+    }
+}

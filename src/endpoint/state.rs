@@ -1,0 +1,123 @@
+//! An endpoint, and the plan that it has at present.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use arc_swap::{ArcSwapOption, Guard};
+use tokio::sync::Notify;
+
+use super::definition::Definition;
+use super::meter::Meter;
+use super::plan::Plan;
+use crate::cache::Cache;
+use crate::changes::Feed;
+use crate::clock::Moment;
+use crate::http::CacheHeaders;
+use crate::metrics::Metrics;
+use crate::postgres::{Access, Database, Queue};
+
+/// For this long after a plan is outdated, reads wait for the next one instead of flooding Postgres.
+const PLAN_PATIENCE: Duration = Duration::from_millis(500);
+
+/// One cached resource of an actix-web service, made with [`Larder::endpoint`](crate::Larder::endpoint).
+///
+/// Clones are cheap, and share everything.
+#[derive(Clone)]
+pub struct Endpoint(pub(super) Arc<State>);
+
+pub struct State {
+    pub definition: Definition,
+    pub meter: Meter,
+    pub headers: CacheHeaders,
+    pub queue: Queue,
+    pub cache: Arc<Cache>,
+    pub database: Arc<Database>,
+    pub feed: Arc<Feed>,
+    /// Losing the cache to a change of the schema is worth an alert. Never having had it is not.
+    pub was_cached: AtomicBool,
+    /// Set by the audit, and never cleared: a reload makes a new endpoint.
+    pub is_distrusted: Arc<AtomicBool>,
+    plan: ArcSwapOption<Plan>,
+    replanned: Notify,
+}
+
+impl Endpoint {
+    pub(super) fn new(
+        definition: Definition,
+        cache: Arc<Cache>,
+        database: Arc<Database>,
+        feed: Arc<Feed>,
+        metrics: &Arc<Metrics>,
+    ) -> Self {
+        let (headers, access) = if definition.is_read() {
+            (CacheHeaders::for_reads(definition.policy.is_public, definition.policy.max_age), Access::Read)
+        } else {
+            (CacheHeaders::for_writes(), Access::Write)
+        };
+        Self(Arc::new(State {
+            meter: Meter::for_endpoint(&definition, metrics),
+            definition,
+            headers,
+            queue: Queue::new(access),
+            cache,
+            database,
+            feed,
+            was_cached: false.into(),
+            is_distrusted: Arc::default(),
+            plan: ArcSwapOption::empty(),
+            replanned: Notify::new(),
+        }))
+    }
+
+    /// The same for all clones.
+    pub(super) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    pub(crate) fn definition(&self) -> &Definition {
+        &self.0.definition
+    }
+
+    /// Absent until it has been inspected without an error.
+    pub(crate) fn plan(&self) -> Guard<Option<Arc<Plan>>> {
+        self.0.plan.load()
+    }
+
+    /// Returns the plan before.
+    pub(super) fn set_plan(&self, plan: Arc<Plan>) -> Option<Arc<Plan>> {
+        self.0.was_cached.fetch_or(plan.caching.is_cached(), SeqCst);
+        let old = self.0.plan.swap(Some(plan));
+        self.0.replanned.notify_waiters();
+        old
+    }
+
+    /// The plan for a request that may wait. The endpoint must have one.
+    pub(crate) async fn current_plan(&self, arrived: Moment) -> Arc<Plan> {
+        let plan = || self.0.plan.load_full().expect("an endpoint that serves has a plan");
+        let first = plan();
+        let Some(rules) = &first.rules else { return first };
+        if rules.is_watched() {
+            self.0.feed.catch_up(arrived - rules.bound, arrived).await;
+        }
+        let patience = PLAN_PATIENCE.min(self.0.database.timeout / 4);
+        loop {
+            let (replanned, plan) = (self.0.replanned.notified(), plan());
+            match plan.unsettled_since().map(|since| since.min(arrived) + patience) {
+                Some(deadline) if Moment::now() < deadline => deadline.limit(replanned).await,
+                _ => return plan,
+            };
+        }
+    }
+
+    /// How it is cached at present, in words.
+    pub(crate) fn describe_caching(&self) -> String {
+        match &*self.plan() {
+            _ if self.0.is_distrusted.load(SeqCst) => {
+                "not cached: the audit found a wrong answer; correct the route, and reload it".into()
+            }
+            Some(plan) if !plan.is_outdated() => plan.caching.to_string(),
+            _ => "being read again after a change of the schema".into(),
+        }
+    }
+}
