@@ -36,6 +36,7 @@ mod body;
 mod cache;
 mod changes;
 mod clock;
+mod compare;
 mod endpoint;
 mod engine;
 mod error;

@@ -46,3 +46,23 @@ create or replace function larder.schema_version() returns integer language sql 
 grant execute on function
   larder.read_changes(text, text), larder.renew_lease(), larder.prune_changes(interval), larder.prune(interval)
 to public;
+
+-- What a superuser has just made goes to the role that installed first, or its next `install` would fail.
+do $$
+declare
+  owner regrole := (
+    select relowner from pg_class
+    where oid = coalesce(to_regclass('larder.larder_log'), to_regclass('larder.larder_changes')));
+  object text;
+begin
+  for object in
+    select 'function ' || oid::regprocedure from pg_proc
+    where pronamespace = 'larder'::regnamespace and proowner <> owner and xmin = pg_current_xact_id()::xid
+    union all
+    select 'table ' || oid::regclass from pg_class
+    where relnamespace = 'larder'::regnamespace and relowner <> owner and relkind <> 'i' and xmin = pg_current_xact_id()::xid
+  loop
+    execute format('alter %s owner to %s', object, owner);
+  end loop;
+end
+$$;

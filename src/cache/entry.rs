@@ -32,7 +32,16 @@ pub struct Entry {
 impl Entry {
     pub(super) fn new(body: Option<Body>, stamp: i64, tags: Tags, loaded_at: Moment, life: Duration) -> Self {
         let (shared_through, is_being_refreshed) = Default::default();
-        Self { body, stamp, tags, loaded_at, life, shared_through, is_being_refreshed, shrunk_at: Moment::EARLIEST }
+        Self {
+            body,
+            stamp,
+            tags,
+            loaded_at,
+            life,
+            shared_through,
+            is_being_refreshed,
+            shrunk_at: Moment::EARLIEST,
+        }
     }
 
     /// The same entry in less memory, if its body can [shrink](Body::shrunk).

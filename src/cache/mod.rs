@@ -23,7 +23,7 @@ use std::time::Duration;
 pub use self::decision::{Bypass, Outcome, Tier};
 pub use self::key::KeySpace;
 pub use self::read::Request;
-pub use self::rules::Rules;
+pub use self::rules::{Rules, Trust};
 pub use self::source::{ErrorKind, Load, Loaded, Source, SourceError};
 use self::{load::KeyLoader, memory::Memory, sharing::SharedLoad, slots::Slots, tiers::Tiers};
 use crate::changes::Feed;

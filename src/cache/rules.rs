@@ -8,6 +8,28 @@ use super::entry::Entry;
 use super::key::KeySpace;
 use crate::changes::{Dependencies, SchemaCheck};
 use crate::clock::Moment;
+use crate::compare::Leeway;
+
+/// What the audit has found out about a route.
+pub struct Trust {
+    /// Set by a wrong answer. No entry is used after that.
+    pub(super) is_lost: AtomicBool,
+    /// Entries that were loaded before this are not used.
+    since: Moment,
+}
+
+impl Trust {
+    /// For a route that may take the place of an `earlier` one, whose wrong entries must not come back.
+    pub fn after(earlier: Option<&Self>) -> Arc<Self> {
+        let since =
+            earlier.map_or(Moment::EARLIEST, |it| if it.is_lost() { Moment::now() } else { it.since });
+        Arc::new(Self { is_lost: false.into(), since })
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.is_lost.load(SeqCst)
+    }
+}
 
 pub struct Rules {
     /// The route's pattern, for the log.
@@ -23,10 +45,8 @@ pub struct Rules {
     pub is_timed: bool,
     /// How long after it was last known to be good an entry may serve while the source is unreachable.
     pub stale_if_error: Duration,
-    /// Whether two right answers can differ in more than the order of their rows.
-    pub is_order_open: bool,
-    /// Set when the audit has found a wrong answer. No entry is used after that.
-    pub is_distrusted: Arc<AtomicBool>,
+    pub leeway: Leeway,
+    pub trust: Arc<Trust>,
 }
 
 impl Rules {
@@ -35,13 +55,13 @@ impl Rules {
         self.is_logged
             && self.schema.holds()
             && self.dependencies.epoch.ended_at().is_none()
-            && !self.is_distrusted.load(SeqCst)
+            && !self.trust.is_lost()
     }
 
     /// Whether no change that the feed has seen touches the entry.
     pub(super) fn is_unchanged(&self, entry: &Entry) -> bool {
         self.is_watched()
-            && entry.loaded_at > self.dependencies.epoch.distrusted_at()
+            && entry.loaded_at > self.dependencies.epoch.distrusted_at().max(self.trust.since)
             && self.dependencies.unchanged(entry.stamp, &entry.tags)
     }
 

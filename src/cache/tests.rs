@@ -94,8 +94,8 @@ fn on_stage(is_logged: bool, story: impl AsyncFnOnce(Stage)) {
             bound: Duration::from_secs(60),
             is_timed: false,
             stale_if_error: Duration::ZERO,
-            is_order_open: false,
-            is_distrusted: Arc::default(),
+            leeway: Default::default(),
+            trust: Trust::after(None),
         });
         let redis = Arc::new(Redis::start(&settings, &metrics).unwrap());
         story(Stage {

@@ -1,7 +1,6 @@
 //! How an endpoint is served on the schema as it is now, in one epoch.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use actix_web::http::StatusCode;
@@ -10,7 +9,7 @@ use serde::Serialize;
 use super::caching::{Caching, is_followed};
 use super::definition::Definition;
 use super::statement::Statement;
-use crate::cache::{KeySpace, Rules};
+use crate::cache::{KeySpace, Rules, Trust};
 use crate::changes::{Dependencies, Epoch, LogState, SchemaCheck, Versions};
 use crate::clock::Moment;
 use crate::inspect::Inspection;
@@ -52,7 +51,7 @@ impl Plan {
         schema: Arc<SchemaCheck>,
         epoch: Arc<Epoch>,
         floor: i64,
-        is_distrusted: &Arc<AtomicBool>,
+        trust: &Arc<Trust>,
     ) -> Self {
         let (policy, caching) = (&definition.policy, Caching::new(definition, &inspection, epoch.log));
         let followed = || inspection.tables.iter().filter(|table| is_followed(table, epoch.log));
@@ -89,8 +88,8 @@ impl Plan {
                 bound: policy.fresh_within.unwrap_or(DEFAULT_BOUND),
                 is_timed,
                 stale_if_error: policy.stale_if_error.unwrap_or(default_stale),
-                is_order_open: inspection.is_order_open,
-                is_distrusted: is_distrusted.clone(),
+                leeway: inspection.leeway.clone(),
+                trust: trust.clone(),
             })
         });
         let usual = if statement.has_answer() { StatusCode::OK } else { StatusCode::NO_CONTENT };

@@ -12,7 +12,7 @@ use super::definition::Definition;
 use super::plan::Plan;
 use super::retries::Retries;
 use super::state::{Endpoint, State};
-use crate::cache::Cache;
+use crate::cache::{Cache, Trust};
 use crate::changes::{Feed, SchemaCheck};
 use crate::clock::Moment;
 use crate::inspect::{Declaration, RouteError, inspect};
@@ -37,7 +37,18 @@ impl Planner {
 
     /// An endpoint with no plan yet, for [`Self::adopt`].
     pub fn declare(&self, definition: Definition) -> Endpoint {
-        Endpoint::new(definition, self.cache.clone(), self.database.clone(), self.feed.clone(), &self.metrics)
+        let is_same =
+            |old: &Arc<State>| old.definition.is_read() && old.definition.pattern == definition.pattern;
+        let earlier = self.endpoints.lock().iter().filter_map(Weak::upgrade).rfind(is_same);
+        let trust = Trust::after(earlier.as_ref().map(|earlier| &*earlier.trust));
+        Endpoint::new(
+            definition,
+            trust,
+            self.cache.clone(),
+            self.database.clone(),
+            self.feed.clone(),
+            &self.metrics,
+        )
     }
 
     /// Gives new endpoints their first plans, and keeps them planned for as long as they live.
@@ -116,9 +127,8 @@ impl Planner {
             && old.schema.broken_at().is_none()
             && let Some(epoch) = self.feed.epoch()
         {
-            let (State { definition, is_distrusted, .. }, inspection) =
-                (&*endpoint.0, old.inspection.clone());
-            publish(endpoint, Plan::new(definition, inspection, old.schema.clone(), epoch, 0, is_distrusted));
+            let (State { definition, trust, .. }, inspection) = (&*endpoint.0, old.inspection.clone());
+            publish(endpoint, Plan::new(definition, inspection, old.schema.clone(), epoch, 0, trust));
         }
     }
 
@@ -147,11 +157,8 @@ impl Planner {
             // DDL that is undone brings back old keys, and entries loaded in between must stay unused.
             let is_after_ddl = endpoint.plan().as_ref().is_some_and(|old| Arc::ptr_eq(&old.epoch, &epoch));
             let floor = if is_after_ddl { epoch.position() } else { 0 };
-            let State { definition, is_distrusted, .. } = &*endpoint.0;
-            publish(
-                endpoint,
-                Plan::new(definition, inspection.into(), schema, epoch.clone(), floor, is_distrusted),
-            );
+            let State { definition, trust, .. } = &*endpoint.0;
+            publish(endpoint, Plan::new(definition, inspection.into(), schema, epoch.clone(), floor, trust));
         }
         Ok(errors)
     }

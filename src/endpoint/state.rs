@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use super::definition::Definition;
 use super::meter::Meter;
 use super::plan::Plan;
-use crate::cache::Cache;
+use crate::cache::{Cache, Trust};
 use crate::changes::Feed;
 use crate::clock::Moment;
 use crate::http::CacheHeaders;
@@ -36,8 +36,7 @@ pub struct State {
     pub feed: Arc<Feed>,
     /// Losing the cache to a change of the schema is worth an alert. Never having had it is not.
     pub was_cached: AtomicBool,
-    /// Set by the audit, and never cleared: a reload makes a new endpoint.
-    pub is_distrusted: Arc<AtomicBool>,
+    pub trust: Arc<Trust>,
     plan: ArcSwapOption<Plan>,
     replanned: Notify,
 }
@@ -45,6 +44,7 @@ pub struct State {
 impl Endpoint {
     pub(super) fn new(
         definition: Definition,
+        trust: Arc<Trust>,
         cache: Arc<Cache>,
         database: Arc<Database>,
         feed: Arc<Feed>,
@@ -64,7 +64,7 @@ impl Endpoint {
             database,
             feed,
             was_cached: false.into(),
-            is_distrusted: Arc::default(),
+            trust,
             plan: ArcSwapOption::empty(),
             replanned: Notify::new(),
         }))
@@ -113,7 +113,7 @@ impl Endpoint {
     /// How it is cached at present, in words.
     pub(crate) fn describe_caching(&self) -> String {
         match &*self.plan() {
-            _ if self.0.is_distrusted.load(SeqCst) => {
+            _ if self.0.trust.is_lost() => {
                 "not cached: the audit found a wrong answer; correct the route, and reload it".into()
             }
             Some(plan) if !plan.is_outdated() => plan.caching.to_string(),

@@ -1,5 +1,6 @@
 //! Finds which of a request's values, if any, made a running statement fail. Postgres does not say.
 
+use serde_json::Value;
 use tokio_postgres::error::DbError;
 use tokio_postgres::types::{Kind, Type};
 
@@ -33,11 +34,14 @@ pub fn suspects<'a>(error: &DbError, parameters: &'a [Parameter<'a>]) -> Vec<&'a
 impl Parameter<'_> {
     fn can_cause(&self, error: &DbError) -> bool {
         let (value, message) = (self.value.unwrap_or_default(), error.message());
-        let is_computed = self.uses.has(Uses::COMPUTED);
+        let (is_computed, is_part) = (self.uses.has(Uses::COMPUTED), self.uses.has(Uses::PART));
         let is_passed = self.uses.has(Uses::PASSED) || is_computed && self.has_parts();
         match error.code().code() {
             "21000" => is_passed || is_computed,
-            "22001" => (is_passed || is_computed) && value.chars().count() as f64 > first_number(message),
+            "22001" => {
+                is_part || (is_passed || is_computed) && value.chars().count() as f64 > first_number(message)
+            }
+            "22012" | "2201E" | "2201F" if is_part && self.uses.has(Uses::DIVISOR) => true,
             "22012" => {
                 (is_passed || self.uses.has(Uses::DIVISOR)) && self.numbers().any(|number| number == 0.0)
             }
@@ -50,13 +54,20 @@ impl Parameter<'_> {
                 (is_passed || is_computed) && self.numbers().any(|number| number <= 0.0)
             }
             "54000" => value.len() > LARGE / 2,
-            _ if let Some(quoted) = message.split(['"', '«', '»']).nth(1).map(str::trim) => {
-                let (value, quoted) = (value.trim().to_lowercase(), quoted.to_lowercase());
-                let is_telling = is_computed || self.has_parts() || value.len().min(quoted.len()) > 2;
-                let is_part = |part: &str, whole: &str| !part.is_empty() && whole.contains(part);
-                value == quoted
-                    || is_telling && (is_part(&quoted, &value) || is_part(&value, &quoted))
-                    || quoted.is_empty() && value.contains("\"\"")
+            _ if let Some(quoted) = quoted(message) => {
+                // Only a text that was joined to another can be less than what was quoted.
+                let is_cause = |text: &String| {
+                    *text == quoted
+                        || text.parse::<f64>().is_ok_and(|number| quoted.parse() == Ok(number))
+                        || (is_computed || self.has_parts() || quoted.len() > 2)
+                            && !quoted.is_empty()
+                            && text.contains(&quoted)
+                        || is_part && !text.is_empty() && quoted.contains(text)
+                };
+                self.texts().iter().any(is_cause)
+            }
+            "22003" if self.uses.has(Uses::COUNT) => {
+                self.numbers().any(|number| number.abs() > i16::MAX.into())
             }
             "22003" => {
                 let is_too_large = |number: f64| number.abs() >= largest(error);
@@ -72,6 +83,24 @@ impl Parameter<'_> {
         matches!(kind.kind(), Kind::Array(_) | Kind::Composite(_)) || [Type::JSON, Type::JSONB].contains(kind)
     }
 
+    /// The text that it is, and any that it holds, in lower case.
+    fn texts(&self) -> Vec<String> {
+        let value = self.value.unwrap_or_default();
+        let mut texts = vec![value.to_owned()];
+        let mut pending =
+            Vec::from_iter(serde_json::from_str::<Value>(value).ok().filter(|_| self.has_parts()));
+        while let Some(json) = pending.pop() {
+            match json {
+                Value::Array(items) => pending.extend(items),
+                Value::Object(fields) => pending.extend(fields.into_values()),
+                Value::String(text) => texts.push(text),
+                other => texts.push(other.to_string()),
+            }
+        }
+        texts.extend(value.contains("\"\"").then(String::new));
+        texts.iter().map(|text| text.trim().to_lowercase()).collect()
+    }
+
     /// The number that it is, or those that it holds.
     fn numbers(&self) -> impl Iterator<Item = f64> {
         let has_parts = self.has_parts();
@@ -83,6 +112,12 @@ impl Parameter<'_> {
     fn is_negative(&self) -> bool {
         self.numbers().any(|number| number < 0.0)
     }
+}
+
+/// What a message quotes, in lower case.
+fn quoted(message: &str) -> Option<String> {
+    const QUOTES: [char; 3] = ['"', '«', '»'];
+    Some(message.split_once(QUOTES)?.1.rsplit_once(QUOTES)?.0.trim().to_lowercase())
 }
 
 fn first_number(text: &str) -> f64 {

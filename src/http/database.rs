@@ -99,9 +99,9 @@ fn from_rejection(error: &DbError, parameters: &[Parameter<'_>], is_read: bool) 
         }
         _ if code.starts_with("22")
             || ["21000", "54000"].contains(&code)
-            || error
-                .routine()
-                .is_some_and(|routine| routine.contains("tsquery") || routine.contains("tsvector")) =>
+            || error.routine().is_some_and(|routine| {
+                ["tsquery", "tsvector", "makepol", "gettoken"].iter().any(|part| routine.contains(part))
+            }) =>
         {
             from_running_statement(code, &suspects(error, parameters))
         }

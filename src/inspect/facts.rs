@@ -122,7 +122,7 @@ impl Facts {
 }
 
 /// The runs of text in a constant: one for a string, and one for each string in an array.
-fn texts(constant: &Node) -> Vec<String> {
+pub fn texts(constant: &Node) -> Vec<String> {
     let (Value::Bytes(bytes), true) = (constant.get("constvalue"), constant.is("constbyval", "false")) else {
         return Vec::new();
     };

@@ -8,6 +8,7 @@ use tokio_postgres::types::{Oid, Type};
 
 use super::facts::Facts;
 use super::{Declaration, Inspection, Inspector, Stop};
+use crate::compare::Picks;
 use crate::postgres::FIRST_USER_OID;
 use crate::postgres::lexer::{self, Kind, Token};
 
@@ -109,7 +110,9 @@ impl Inspector {
                 inspection.objects.insert(oid);
                 is_constant &= is_pure || is_builtin && volatility == "s";
                 inspection.is_contained &= row.get::<_, bool>(5);
-                inspection.is_order_open |= source.takes_an_order;
+                if source.takes_an_order {
+                    inspection.leeway.picks = Picks::Anything;
+                }
                 facts.parses_text |= source.names_a_date_type || is_builtin && parses_a_date(name);
                 builtins.extend(is_builtin.then(|| (oid, name.to_owned())));
 

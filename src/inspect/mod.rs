@@ -1,5 +1,6 @@
 //! Asks Postgres what a statement takes, returns and reads. When in doubt, it is not cached.
 
+mod dates;
 mod facts;
 mod functions;
 mod order;
@@ -24,6 +25,7 @@ pub use self::tables::TableUse;
 use self::tree::Node;
 use crate::changes::Versions;
 use crate::clock::Moment;
+use crate::compare::{Leeway, Picks};
 use crate::postgres::lexer::{self};
 use crate::postgres::{
     Connector, Failure, Session, Text, Uses, base_type, holds_a_date, pipelined, release_all,
@@ -80,13 +82,14 @@ pub struct Inspection {
     pub is_contained: bool,
     /// Whether it commits by itself, or is of a kind that Postgres refuses after BEGIN.
     pub needs_no_transaction: bool,
-    /// Whether two right answers can differ in more than the order of their rows.
-    pub is_order_open: bool,
+    pub leeway: Leeway,
     /// Whether a prepared statement would freeze a value: a literal such as `'now'`, or the result of
     /// a function that is called IMMUTABLE and is not.
     pub would_freeze: bool,
     /// The parameters that may be read as a date, and so could be `today`.
     pub date_parameters: Vec<usize>,
+    /// The names of JSON fields that it reads as dates.
+    pub date_fields: Vec<String>,
     pub tables: Vec<TableUse>,
     /// Why the answer can change with no write to `tables`.
     pub unwatchable: Vec<String>,
@@ -308,10 +311,12 @@ impl Inspector {
         inspection.is_contained = inspection.is_contained
             && facts.is_understood()
             && !facts.fills_an_identity
-            && self.has_contained_expressions(&objects).await?;
-        inspection.is_order_open = inspection.is_order_open
-            || order::folds_in_any_order(&queries, &builtins)
-            || order::cuts_among_ties(&queries, &self.unique_keys(&facts.relations).await?);
+            && self.has_contained_expressions(&objects, facts.writes).await?;
+        if inspection.leeway.picks == Picks::Nothing {
+            inspection.leeway =
+                order::leeway(&queries, &self.unique_keys(&facts.relations).await?, &builtins);
+        }
+        inspection.date_fields = self.date_fields(&queries, &builtins).await?;
         inspection.uses = match facts.is_understood() && declaration.sql.is_some() {
             true => uses::parameter_uses(&queries, &builtins, count),
             false => vec![Uses::PASSED; count],
@@ -342,13 +347,20 @@ impl Inspector {
             declaration.json_parameter.map(|index| [vec![Type::UNKNOWN; index], vec![Type::JSONB]].concat());
         let parsed = self.parse(sql, &given.unwrap_or_default()).await;
         // Postgres turns jsonb into text without a word. Left to itself, it says what the place needs.
-        if let Some(index) = declaration.json_parameter
-            && let Ok((inferred, _)) = self.parse(sql, &[]).await
-            && let Some(kind) = inferred.params().get(index).map(base_type)
-            && ![Type::JSON, Type::JSONB].contains(kind)
-            && parsed.as_ref().ok().is_none_or(|(statement, _)| columns(statement) == columns(&inferred))
-        {
-            return Err(Stop::Route(RouteError::NotJson(index, kind.clone())));
+        if let Some(index) = declaration.json_parameter {
+            let as_text = parsed
+                .as_ref()
+                .ok()
+                .map(|(_, tree)| uses::as_text(tree.as_deref().unwrap_or_default(), index));
+            if as_text == Some(uses::AsText::Silently) {
+                return Err(Stop::Route(RouteError::NotJson(index, Type::TEXT)));
+            } else if as_text != Some(uses::AsText::Never)
+                && let Ok((inferred, _)) = self.parse(sql, &[]).await
+                && let Some(kind) = inferred.params().get(index).map(base_type)
+                && ![Type::JSON, Type::JSONB].contains(kind)
+            {
+                return Err(Stop::Route(RouteError::NotJson(index, kind.clone())));
+            }
         }
         let (statement, tree) = parsed?;
         (inspection.parameters, inspection.columns) = (statement.params().to_vec(), columns(&statement));

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use postgres_protocol::escape::escape_identifier;
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
 use super::facts::Facts;
@@ -41,7 +42,9 @@ impl Inspector {
         }
         let sent = declaration.wrapped.as_deref().filter(|_| !inspection.columns.is_empty()).unwrap_or(sql);
         match self.try_statement(&explain(sent, &inspection.parameters)).await {
-            // Other errors may come from the data, or from the nulls that stand in for values.
+            // Other errors may come from the data, or from the nulls that stand in for values. A missing
+            // object is a setting, which the serving role may have.
+            Err(Stop::Route(RouteError::Sql(error))) if *error.code() == SqlState::UNDEFINED_OBJECT => Ok(()),
             Err(Stop::Route(RouteError::Sql(error))) if ["42", "0A"].contains(&&error.code().code()[..2]) => {
                 Err(Stop::Route(RouteError::CannotRun(
                     error.message().to_owned(),
@@ -115,8 +118,13 @@ fn explain(sql: &str, parameters: &[Type]) -> String {
         [] => String::new(),
         _ => format!("({})", parameters.iter().map(base_type).map(item).collect::<Vec<_>>().join(", ")),
     };
+    // The role may have no right to name a type of another schema.
     let types =
-        list(|kind| format!("{}.{}", escape_identifier(kind.schema()), escape_identifier(kind.name())));
+        list(
+            |kind| {
+                if kind.schema() == "pg_catalog" { escape_identifier(kind.name()) } else { "unknown".into() }
+            },
+        );
     format!("prepare {name}{types} as {sql}\n; explain execute {name}{}", list(|_| "null".into()))
 }
 

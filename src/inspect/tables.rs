@@ -133,19 +133,29 @@ impl Inspector {
 
     /// Whether the constraints, indexes and generated columns of these tables and domains call only
     /// functions that leave nothing in the session. Even a read can run them, while it is planned.
-    pub(super) async fn has_contained_expressions(&mut self, objects: &[Oid]) -> Result<bool, Stop> {
+    pub(super) async fn has_contained_expressions(
+        &mut self,
+        objects: &[Oid],
+        writes: bool,
+    ) -> Result<bool, Stop> {
         let sql = format!(
-            "with trees (tree) as ( \
-               select conbin::text from pg_constraint where conrelid = any($1) or contypid = any($1) \
+            "with recursive types (oid) as (select unnest($1) union select part from types, lateral ( \
+                 select unnest(array[typelem, typbasetype, typrelid]) from pg_type t where t.oid = types.oid \
+                 union all select atttypid from pg_attribute where attrelid = types.oid and $2) parts (part) \
+               where part >= 16384), \
+             trees (tree) as ( \
+               select conbin::text from pg_constraint where conrelid = any($1) or contypid in (table types) \
+               union all select stxexprs::text from pg_statistic_ext where stxrelid = any($1) \
                union all select unnest(array[indexprs::text, indpred::text]) from pg_index where indrelid = any($1) \
-               union all select partexprs::text from pg_partitioned_table where partrelid = any($1) \
+               union all select partexprs::text from pg_partitioned_table \
+                 where partrelid in (select pg_partition_ancestors(unnest($1))) \
                union all select adbin::text from pg_attrdef join pg_attribute on (attrelid, attnum) = (adrelid, adnum) \
                  where adrelid = any($1) and attgenerated <> '') \
              select from trees where tree like '%{{COERCETODOMAIN %' or exists ( \
                select from regexp_matches(tree, 'funcid ([0-9]+)', 'g') as called join pg_proc p on p.oid = called[1]::oid \
                where not {IS_CONTAINED})"
         );
-        Ok(self.ask(&sql, &[(&objects, Type::OID_ARRAY)]).await?.is_empty())
+        Ok(self.ask(&sql, &[(&objects, Type::OID_ARRAY), (&writes, Type::BOOL)]).await?.is_empty())
     }
 
     pub(super) async fn unique_keys(&mut self, tables: &[Oid]) -> Result<Vec<UniqueKey>, Stop> {

@@ -4,12 +4,15 @@ use std::collections::HashMap;
 
 use tokio_postgres::types::{Oid, Type};
 
+use super::dates::parses_a_date;
 use super::tree::Node;
 use crate::postgres::Uses;
 
 /// Built-in functions that pass text on, and cannot fail.
-const TRANSPARENT: [&str; 8] =
-    ["anytextcat", "btrim", "concat", "lower", "textanycat", "textcat", "upper", "text"];
+const TRANSPARENT: [&str; 4] = ["btrim", "lower", "upper", "text"];
+const JOINING: [&str; 4] = ["anytextcat", "concat", "textanycat", "textcat"];
+const NOT_FOR_ALL_NUMBERS: [&str; 9] =
+    ["ln", "log", "log10", "sqrt", "power", "pow", "dpow", "numeric_power", "dsqrt"];
 const IMPLICIT_CAST: &str = "2";
 
 /// One for each of `count` parameters. `builtins` names the built-in functions that the queries call.
@@ -41,6 +44,7 @@ impl Walk<'_> {
                     ("NULLTEST" | "DISTINCTEXPR" | "ROWCOMPAREEXPR", _) | (_, "quals" | "havingQual") => {
                         Uses::default()
                     }
+                    _ if parses_a_date(node) => uses | Uses::COMPUTED | Uses::DATE,
                     ("COERCEVIAIO" | "COERCETODOMAIN" | "SUBSCRIPTINGREF" | "XMLEXPR" | "JSONEXPR", _) => {
                         uses | Uses::COMPUTED
                     }
@@ -66,12 +70,72 @@ impl Walk<'_> {
             _ if is_test => Uses::default(),
             None => Uses::PASSED,
             Some(name) if TRANSPARENT.contains(&name.as_str()) => uses,
+            Some(name) if JOINING.contains(&name.as_str()) => uses | Uses::PART,
             // A cast that makes a value comparable only widens it.
             _ if call.is("funcformat", IMPLICIT_CAST) && !uses.has(Uses::PASSED) => uses,
-            Some(name) if place == 1 && (name.contains("div") || name.ends_with("mod")) => {
+            Some(name)
+                if place == 1 && (name.contains("div") || name.ends_with("mod"))
+                    || NOT_FOR_ALL_NUMBERS.contains(&name.as_str()) =>
+            {
                 uses | Uses::DIVISOR | Uses::COMPUTED
+            }
+            Some(_) if uses.has(Uses::DIVISOR) && call.kind == "OPEXPR" => {
+                uses.without(Uses::PASSED) | Uses::PART
             }
             Some(_) => uses.without(Uses::PASSED) | Uses::COMPUTED,
         }
     }
+}
+
+/// Whether a statement turns a jsonb parameter into text.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum AsText {
+    Never,
+    /// By a cast, or by joining it to text.
+    Openly,
+    Silently,
+}
+
+pub fn as_text(queries: &[Node], index: usize) -> AsText {
+    const JOINS_TEXT: [Oid; 2] = [2003, 2004];
+    fn is_parameter(node: &Node, index: usize) -> bool {
+        node.kind == "PARAM" && node.is("paramkind", "0") && node.number("paramid") == Some(index + 1)
+            || node.kind == "COALESCEEXPR" && node.list("args").iter().any(|it| is_parameter(it, index))
+    }
+    let how = |node: &Node| match node.kind {
+        // `insert ... select :body` converts a column of the SELECT.
+        "QUERY" if converts_selected(node, |value| is_parameter(value, index)) => AsText::Silently,
+        _ if !["arg", "args"].iter().flat_map(|field| node.list(field)).any(|it| is_parameter(it, index)) => {
+            AsText::Never
+        }
+        "COERCEVIAIO" if node.number("resulttype") == Some(Type::JSON.oid()) => AsText::Never,
+        "COERCEVIAIO" if node.is("coerceformat", IMPLICIT_CAST) => AsText::Silently,
+        "COERCEVIAIO" => AsText::Openly,
+        _ if node.number("opfuncid").is_some_and(|it| JOINS_TEXT.contains(&it)) => AsText::Openly,
+        _ => AsText::Never,
+    };
+    queries.iter().flat_map(Node::descendants).map(how).max().unwrap_or(AsText::Never)
+}
+
+fn converts_selected(query: &Node, is_wanted: impl Fn(&Node) -> bool) -> bool {
+    let selected = |target: &Node| {
+        let cast = target
+            .child("expr")?
+            .descendants()
+            .find(|it| it.kind == "COERCEVIAIO" && it.is("coerceformat", IMPLICIT_CAST))?;
+        let column = cast.child("arg").filter(|_| cast.number("resulttype") != Some(Type::JSON.oid()))?;
+        let source = *query.list("rtable").get(column.number::<usize>("varno")?.checked_sub(1)?)?;
+        let place = column.number::<usize>("varattno")?.checked_sub(1)?;
+        match source.child("subquery") {
+            Some(select) => Some(is_wanted(select.list("targetList").get(place)?.child("expr")?)),
+            None => Some(
+                source
+                    .get("values_lists")
+                    .items()
+                    .iter()
+                    .any(|row| row.nodes().get(place).is_some_and(|it| is_wanted(it))),
+            ),
+        }
+    };
+    query.list("targetList").into_iter().any(|target| selected(target) == Some(true))
 }

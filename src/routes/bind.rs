@@ -10,7 +10,8 @@ use super::file::{Origin, RouteFile};
 use super::json::{Object, bad_json, read_body};
 use super::literal::{self, Refusal};
 use crate::http::Problem;
-use crate::postgres::Text;
+use crate::inspect::Inspection;
+use crate::postgres::{Text, Uses};
 use crate::url;
 
 const NOT_UTF8: &str = "is not UTF-8";
@@ -25,8 +26,7 @@ pub struct Sources<'a> {
 }
 
 impl Sources<'_> {
-    /// `types` are those of the statement's parameters.
-    pub fn bind(&self, file: &RouteFile, types: &[Type]) -> Result<Vec<Text>, Problem> {
+    pub fn bind(&self, file: &RouteFile, inspection: &Inspection) -> Result<Vec<Text>, Problem> {
         let body = read_body(self.body)?;
         let fields = body.and_then(Object::read);
         let value = |((name, origin), kind): ((&str, &Origin), &Type)| -> Result<Option<String>, Problem> {
@@ -54,10 +54,21 @@ impl Sources<'_> {
                     .ok_or_else(|| Problem::parameter("missing_parameter", name, "is required")),
             }
         };
+        let checked = |(parameter, uses): (((&str, &Origin), &Type), &Uses)| {
+            let (((name, _), kind), text) = (parameter, value(parameter)?);
+            let check = |text: &String| {
+                literal::check_dates(text, kind, uses.has(Uses::DATE), &inspection.date_fields)
+            };
+            text.iter()
+                .try_for_each(check)
+                .map_err(|why| Problem::parameter("invalid_parameter", name, &why))?;
+            Ok(Text(text))
+        };
         file.parameter_names()
             .zip(&file.origins)
-            .zip(types)
-            .map(|parameter| value(parameter).map(Text))
+            .zip(&inspection.parameters)
+            .zip(&inspection.uses)
+            .map(checked)
             .collect()
     }
 

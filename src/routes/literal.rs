@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
+use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio_postgres::types::{Field, Kind, Type};
 
@@ -11,6 +12,33 @@ use crate::postgres::{base_type, holds_a_date};
 
 /// It completes a sentence that begins with the parameter's name, and never repeats the value.
 pub type Refusal = Cow<'static, str>;
+
+const TWO_DATES: &str = "could be read as two different dates; write it year first, such as 2027-01-31";
+
+/// For text or JSON that the statement itself turns into dates: all of it if `is_date`, or else these `fields`.
+pub fn check_dates(text: &str, kind: &Type, is_date: bool, fields: &[String]) -> Result<(), Refusal> {
+    if !is_json(base_type(kind)) {
+        return if is_date && has_two_dates(text) { Err(TWO_DATES.into()) } else { Ok(()) };
+    }
+    let mut pending =
+        Vec::from_iter((!fields.is_empty()).then(|| serde_json::from_str::<Value>(text).ok()).flatten());
+    while let Some(json) = pending.pop() {
+        match json {
+            Value::Array(items) => pending.extend(items),
+            Value::Object(object) => {
+                if let Some(name) = fields
+                    .iter()
+                    .find(|&name| object.get(name).and_then(Value::as_str).is_some_and(has_two_dates))
+                {
+                    return Err(format!("has a field `{name}` that {TWO_DATES}").into());
+                }
+                pending.extend(object.into_values());
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
 
 /// The value of a parameter that is given as text, once for each element if it is an array.
 pub fn from_texts(mut texts: Vec<Cow<'_, str>>, kind: &Type) -> Result<String, Refusal> {
@@ -103,7 +131,7 @@ fn unambiguous(text: &str, kind: &Type) -> Result<(), Refusal> {
     let is_decimal_comma =
         |after: &str| after.find(|character: char| !character.is_ascii_digit()).unwrap_or(after.len()) < 3;
     if holds_a_date(kind) && is_ambiguous_date() {
-        Err("could be read as two different dates; write it year first, such as 2027-01-31".into())
+        Err(TWO_DATES.into())
     } else if *kind == Type::MONEY && text.rsplit_once(',').is_some_and(|(_, after)| is_decimal_comma(after))
     {
         Err("must have a point before its decimals, not a comma".into())
@@ -119,13 +147,26 @@ fn has_two_dates(text: &str) -> bool {
     let text = text.to_ascii_lowercase();
     let numbers: Vec<&str> = text
         .split(|character: char| character.is_whitespace() || character == 't' || character == ',')
-        .filter(|word| !word.contains(':'))
+        .filter_map(|word| match word.split_once(':') {
+            // A time, unless a date is joined to it.
+            Some((before, _)) => Some(before).filter(|_| before.matches(['.', '/', '-']).count() == 2),
+            None => Some(word),
+        })
         .flat_map(|word| word.split(|character: char| !character.is_ascii_digit()))
         .filter(|number| !number.is_empty())
         .take(3)
         .collect();
     let [first, second, third] = numbers[..] else { return false };
-    let mut words = text.split(|character: char| !character.is_ascii_alphabetic());
+    // A zone such as America/Juneau is no month.
+    let is_zone = |word: &&str| {
+        word.contains('/')
+            && word.starts_with(|first: char| first.is_ascii_alphabetic())
+            && !word.contains(|it: char| it.is_ascii_digit())
+    };
+    let mut words = text
+        .split_whitespace()
+        .filter(|word| !is_zone(word))
+        .flat_map(|word| word.split(|character: char| !character.is_ascii_alphabetic()));
     if first.len() > 2 || words.any(|word| MONTHS.iter().any(|month| word.starts_with(month))) {
         return false;
     }
@@ -157,9 +198,16 @@ mod tests {
 
     #[test]
     fn only_dates_with_two_meanings_are_refused() {
-        for date in
-            ["04.03.2027", "4/3/2027", "04-03-2027 10:00", "4 3 2027", "10:00:00.5 4/3/27", "01/01/02"]
-        {
+        for date in [
+            "04.03.2027",
+            "4/3/2027",
+            "04-03-2027 10:00",
+            "4 3 2027",
+            "10:00:00.5 4/3/27",
+            "01/01/02",
+            "04.03.2027:10:00",
+            "4.3.2027 10:00 America/Juneau",
+        ] {
             assert!(has_two_dates(date), "{date}");
         }
         for date in [

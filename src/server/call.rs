@@ -49,7 +49,7 @@ impl<'a> Call<'a> {
             body,
             claim: &|name| self.caller.as_ref()?.claim(name),
         };
-        Ok(Bound { call: self, plan, values: sources.bind(&self.route.file, &plan.inspection.parameters)? })
+        Ok(Bound { call: self, plan, values: sources.bind(&self.route.file, &plan.inspection)? })
     }
 }
 

@@ -1,5 +1,8 @@
 use crate::support::*;
 
+/// Makes the trigger believe that it has logged the table in this transaction.
+const UNLOGGED: &str = "select set_config('larder.noted_' || 'items'::regclass::oid, 'yes', true)";
+
 #[test]
 fn after_one_wrong_answer_the_route_is_not_cached_until_it_is_reloaded() {
     let schema = format!(
@@ -23,6 +26,8 @@ fn after_one_wrong_answer_the_route_is_not_cached_until_it_is_reloaded() {
     assert_has(app.admin("/status.json").text(), "the audit found a wrong answer");
     app.warm("/groups/1");
 
+    assert!(app.reload());
+    assert_eq!(app.warm("/wrong/6").ok()["v"], 7);
     world.write_route("00.sql", &wrong.replace("nothing", "items"));
     world.install();
     assert!(app.reload());
@@ -30,14 +35,31 @@ fn after_one_wrong_answer_the_route_is_not_cached_until_it_is_reloaded() {
 }
 
 #[test]
+fn an_open_order_does_not_hide_a_wrong_value() {
+    let statements = [
+        "select id, v from items where id = 1 order by grp limit 20",
+        "select id, v from items order by grp limit 2",
+        "select sum(v * 0.1::float8) from items",
+        "select string_agg(v::text, ',') from items",
+        "select v, row_number() over (order by id) from items",
+    ];
+    let world = World::uninstalled(ITEMS, &[]);
+    for (index, sql) in statements.iter().enumerate() {
+        world.write_route(&format!("{index}.sql"), &format!("-- GET /{index}\n-- @public\n{sql}"));
+    }
+    world.install();
+    let app = world.serve(&[("LARDER_AUDIT_INTERVAL_MS", "20")]);
+    (0..statements.len()).for_each(|index| drop(app.warm(&format!("/{index}"))));
+    world.db.run(&format!("{UNLOGGED}; update items set v = 7"));
+    (0..statements.len()).for_each(|index| drop(app.until("BYPASS", &format!("/{index}"))));
+}
+
+#[test]
 fn a_limit_among_ties_is_no_mismatch_when_an_unseen_change_moves_the_rows() {
     let world = World::new(ITEMS, &["-- GET /first\n-- @public\nselect id from items order by v limit 1"]);
     let app = world.serve(&[("LARDER_AUDIT_INTERVAL_MS", "20")]);
     let first = app.warm("/first").ok();
-    // The trigger counts this as a row that it has logged already.
-    world.db.run(
-        "select set_config('larder.noted_' || 'items'::regclass::oid, 'yes', true); update items set v = 0 where id = 1",
-    );
+    world.db.run(&format!("{UNLOGGED}; update items set v = 0 where id = 1"));
     eventually("the audit replaces it", || app.get("/first").ok() != first);
     app.warm("/first");
     assert_eq!(app.metric("larder_cache_mismatches_total"), 0.0);

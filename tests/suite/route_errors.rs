@@ -153,6 +153,21 @@ fn a_route_that_check_passes_runs() {
 }
 
 #[test]
+fn check_refuses_no_route_that_would_run() {
+    let schema = "create role app login password 'secret'; alter role app set app.tenant = 'a';
+        create schema closed; create type closed.mood as enum ('a'); create table t (m closed.mood, tenant text);
+        grant all on t to app; alter table t enable row level security;
+        create policy own on t using (tenant = current_setting('app.tenant'))";
+    let routes = ["-- POST /t\n-- @public\ninsert into t values (:m, 'a')", "-- GET /t\n-- @public\ntable t"];
+    let world = World::uninstalled(schema, &routes);
+    succeeds(&mut world.command(&["check", "--role", "app"], &[]));
+    assert_eq!(
+        world.serve(&[("DATABASE_URL", &world.url_as("app"))]).send("POST", "/t?m=a", &[], "").status,
+        204
+    );
+}
+
+#[test]
 fn no_route_file_ends_the_server_or_takes_the_previous_routes_away() {
     const SEEDS: [&str; 5] = [
         "-- GET /a/{x}/b/{y}\n-- @public\n-- @param q = 1\n-- @watch items.grp = :x\nselect v + :q, :y::text from items where grp = :x",

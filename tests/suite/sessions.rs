@@ -19,6 +19,10 @@ const SCHEMA: &str = "create role app; create role other; create sequence number
       create temp table littered ();
       set session authorization other;
     end $$;
+    create domain dirty as int check (litter()); create table with_domain (n int, d dirty);
+    create function slot(n int) returns int language sql immutable as 'select n where litter()';
+    create table parted (n int) partition by list (slot(n)); create table part partition of parted for values in (1);
+    grant all on with_domain, part to public;
     create table deferred (n int); grant all on deferred to public;
     create function late_litter() returns trigger language plpgsql as 'begin perform litter(); return null; end';
     create constraint trigger late after insert on deferred initially deferred for each row execute function late_litter();
@@ -31,10 +35,12 @@ const SCHEMA: &str = "create role app; create role other; create sequence number
       into who, tenant, note, path, timeout, things;
       begin last := lastval(); exception when object_not_in_prerequisite_state then null; end;
     end $$;";
-const LITTERING: [(&str, &str); 6] = [
+const LITTERING: [(&str, &str); 8] = [
     ("GET", "select litter()"),
     ("POST", "select litter()"),
     ("POST", "insert into checked values (1)"),
+    ("POST", "insert into with_domain (n) values (1)"),
+    ("POST", "insert into part values (1)"),
     ("POST", "insert into deferred values (1)"),
     ("POST", "select more_litter()::text"),
     ("POST", "select nextval('numbers')"),

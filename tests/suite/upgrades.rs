@@ -130,3 +130,15 @@ fn a_data_only_restore_starts_a_new_epoch_whatever_it_does_to_the_lease() {
         world.assert_follows(&app, "/groups/2", GROUP_2, write);
     }
 }
+
+#[test]
+fn an_upgrade_by_a_superuser_leaves_the_schema_to_the_role_that_installed_it() {
+    let schema = format!(
+        "create role own login password 'secret'; grant create on database postgres to own;
+        grant create on schema public to own; set role own; {ITEMS}{NOTES} reset role"
+    );
+    let world = World::uninstalled(&schema, &[BY_GROUP]);
+    world.psql(&format!("set role own;\n{VERSION_1}"));
+    world.install();
+    succeeds(&mut world.command(&["install"], &[("DATABASE_URL", &world.url_as("own"))]));
+}

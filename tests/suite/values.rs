@@ -29,6 +29,10 @@ fn the_whole_body_is_never_taken_for_a_field_named_body() {
         "insert into comments (body) select :body",
         "update comments set body = coalesce(:body::text, body)",
         "delete from comments where body = :body",
+        "insert into comments (body) values (:body) returning :body as b",
+        "insert into comments (extra, body) values (:body, :body)",
+        "insert into comments (body) values ('a'), (:body)",
+        "update comments set body = body || :body",
     ] {
         let world = World::uninstalled(schema, &[&format!("-- POST /comments\n-- @public\n{sql}")]);
         assert_has(&fails(&mut world.command(&["check"], &[])), "`:body.body`");
@@ -36,7 +40,10 @@ fn the_whole_body_is_never_taken_for_a_field_named_body() {
     let route = "-- POST /comments\n-- @public\n-- @one\n-- @param body.author.\"first name\" = nobody
         insert into comments values (:body.body, :body)
         returning body, extra, :body.author.\"first name\"::text as name";
-    let world = World::new(schema, &[route, "-- POST /echo\n-- @public\n-- @one\nselect :body as echo"]);
+    let world = World::new(
+        schema,
+        &[route, "-- POST /echo\n-- @public\n-- @one\nselect coalesce(:body, '{}')::jsonb as echo"],
+    );
     let app = world.serve(&[]);
     let post = |body: &str| app.send("POST", "/comments?body=ignored", &[], body);
     assert_eq!(
@@ -75,6 +82,28 @@ fn text_with_two_meanings_is_refused_wherever_it_stands() {
     app.send("POST", "/due?due=04.03.2027", &[], "").problem(400, "invalid_parameter");
     for due in ["2027-03-13", "20270313", "03/13/2027", "13 March 2027", "2027-03-13T10:11:12Z"] {
         assert_eq!(post(json!({"due": due, "cash": "1,500.25"})).ok()["due"], "2027-03-13");
+    }
+}
+
+#[test]
+fn a_date_with_two_meanings_is_refused_when_the_statement_parses_it() {
+    let statements = [
+        "select due from jsonb_populate_record(null::notes, :body)",
+        "select due from jsonb_to_record(:body) as r (version text, due date)",
+        "select (:body ->> 'due')::date as due",
+        "select nullif(:due, '')::date as due",
+    ];
+    let world = World::uninstalled("create table notes (version text, due date)", &[]);
+    for (index, sql) in statements.iter().enumerate() {
+        world.write_route(&format!("{index}.sql"), &format!("-- POST /{index}\n-- @public\n-- @one\n{sql}"));
+    }
+    let app = world.serve(&[]);
+    for index in 0..statements.len() {
+        let post = |due| {
+            app.send("POST", &format!("/{index}"), &[], &json!({"version": "1.2.3", "due": due}).to_string())
+        };
+        assert_has(&post("04.03.2027").problem(400, "invalid_parameter"), "`due`");
+        assert_eq!(post("2027-03-04").ok()["due"], "2027-03-04");
     }
 }
 
