@@ -39,7 +39,8 @@ pub fn compare(pair: [Option<&[u8]>; 2], leeway: &Leeway) -> Difference {
     let same = |a: &RawValue, b: &RawValue| digest(a, leeway.folds, 0) == digest(b, leeway.folds, 0);
     match (a.zip(b), &leeway.picks) {
         _ if pair[0] == pair[1] => Difference::None,
-        (Some((a, b)), _) if same(a, b) => Difference::None,
+        (Some((a, b)), _) if digest(a, false, 0) == digest(b, false, 0) => Difference::None,
+        (Some((a, b)), _) if same(a, b) => Difference::Open,
         (_, Picks::Anything) => Difference::Open,
         (Some((a, b)), Picks::Rows(key)) => {
             let [a, b] = [a, b].map(|json| serde_json::from_str(json.get()).unwrap_or_else(|_| vec![json]));
@@ -78,7 +79,10 @@ fn digest(json: &RawValue, folds: bool, depth: usize) -> [u8; 32] {
             hasher.update(name.as_bytes()).update(&digest(value, folds, depth + 1));
         }
     } else if folds && let Ok(number) = text.parse::<f64>() {
-        hasher.reset().update(format!("{:.4e}", (number * 1e9).round() + 0.0).as_bytes());
+        // A sum can be whole in one order and not in another.
+        let is_whole = (number - number.round()).abs() < 1e-9;
+        let rounded = if is_whole { format!("{}", number.round() + 0.0) } else { format!("{number:.4e}") };
+        hasher.reset().update(rounded.as_bytes());
     } else {
         let mut bytes = text.as_bytes().to_vec();
         if folds {
@@ -113,9 +117,9 @@ mod tests {
     #[test]
     fn a_fold_may_differ_in_its_order_and_not_in_its_parts() {
         let folded = |a, b| difference(a, b, true, Picks::Nothing);
-        assert_eq!(folded(r#"["a,b", 0.6000000000000001, -1e-17]"#, r#"["b,a", 0.6, 0]"#), Difference::None);
+        assert_eq!(folded(r#"["a,b", 0.6000000000000001, -1e-17]"#, r#"["b,a", 0.6, 0]"#), Difference::Open);
         assert_eq!(
-            [folded(r#""a,b""#, r#""a,c""#), folded("0.6", "0.7")],
+            [folded(r#""a,b""#, r#""a,c""#), folded("1999900", "1999949")],
             [Difference::Real, Difference::Real]
         );
     }

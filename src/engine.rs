@@ -21,6 +21,9 @@ use crate::settings::{Settings, given};
 /// How long starting waits for Redis's first probe, and installing for the new plans.
 const SETTLING: Duration = Duration::from_secs(1);
 
+/// The planner walks query trees on this thread, as deep as the main thread can.
+const STACK: usize = 8 << 20;
+
 pub struct Engine {
     pub planner: Arc<Planner>,
     pub database: Arc<Database>,
@@ -45,7 +48,7 @@ impl Engine {
                 let _ = system.run();
             }
         };
-        thread::Builder::new().name("larder-actors".into()).spawn(run).context("cannot start a thread")?;
+        thread::Builder::new().name("larder-actors".into()).stack_size(STACK).spawn(run).context("cannot start a thread")?;
         let engine = receiver.await.context("the actors did not start")??;
         // Otherwise the first requests would bypass a Redis that is perfectly well.
         settle(|| !engine.redis.is_starting()).await;

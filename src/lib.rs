@@ -37,6 +37,9 @@ mod cache;
 mod changes;
 mod clock;
 mod compare;
+mod dependencies;
+#[cfg(test)]
+mod differential;
 mod endpoint;
 mod engine;
 mod error;

@@ -8,7 +8,7 @@ use anyhow::anyhow;
 use crate::endpoint::{EndpointBuilder, needed_triggers};
 use crate::engine::{Engine, settle};
 use crate::error::Error;
-use crate::install;
+use crate::install::Installation;
 use crate::settings::Settings;
 
 /// The cache, with its connections to Postgres and Redis. Make one for the process.
@@ -44,13 +44,17 @@ impl Larder {
     /// go to Postgres.
     pub async fn install(&self) -> Result<(), Error> {
         let Engine { planner, database, .. } = &*self.engine;
-        let endpoints = planner.endpoints();
-        let plans: Vec<_> =
-            endpoints.iter().filter_map(|it| Some((it.definition(), it.plan().clone()?))).collect();
-        let triggers =
-            needed_triggers(plans.iter().map(|(definition, plan)| (*definition, &*plan.inspection)));
+        let mut installation = Installation::default();
+        for endpoint in planner.endpoints() {
+            installation.extend(
+                endpoint
+                    .plan()
+                    .iter()
+                    .flat_map(|plan| needed_triggers(endpoint.definition(), &plan.inspection)),
+            );
+        }
         let session = database.connector.session(None).await.map_err(|failure| anyhow!(failure))?;
-        install::install(&session, &triggers, None).await?;
+        installation.run(&session).await?;
         self.committed().await;
         settle(|| planner.is_up_to_date()).await;
         Ok(())

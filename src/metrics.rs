@@ -17,6 +17,7 @@ pub struct Metrics {
 
     pub memory_hits: IntCounter,
     pub redis_hits: IntCounter,
+    pub misses: IntCounterVec,
     pub audits: IntCounter,
     pub mismatches: IntCounter,
     pub memory_bytes: IntGauge,
@@ -84,6 +85,11 @@ impl Metrics {
             ),
             memory_hits: hits.with_label_values(&["memory"]),
             redis_hits: hits.with_label_values(&["redis"]),
+            misses: counters(
+                "larder_cache_misses_total",
+                &["route", "cause", "table"],
+                "Reads that found no fresh entry: none, an expired one, or one that a write to this table changed.",
+            ),
             audits: counter("larder_cache_audits_total", "Hits that were compared with Postgres."),
             mismatches: counter("larder_cache_mismatches_total", "Audited hits that were wrong."),
             memory_bytes: gauge("larder_memory_bytes", "Size of the memory tier."),

@@ -18,12 +18,13 @@ begin
 
   create schema if not exists larder;
 
-  -- One row for each changed row. Null tags stand for every row of the table.
+  -- One row for each changed row. `mask` has a bit for each column that changed, and `tags` the hashes
+  -- of its key columns before and after. Null tags stand for every row of the table.
   create unlogged table larder.larder_changes (
     xid xid8 not null,
-    old_tag bigint,
-    new_tag bigint,
-    relid oid not null
+    mask bigint not null,
+    table_id integer not null,
+    tags bigint[]
   );
   create index on larder.larder_changes (xid);
 

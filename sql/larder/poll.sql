@@ -42,7 +42,7 @@ end;
 create or replace function larder.read_changes(
   known_epoch text, since_text text,
   out status text, out epoch text, out snapshot text, out "position" bigint, out horizon bigint,
-  out relids oid[], out old_tags bigint[], out new_tags bigint[]
+  out table_ids integer[], out masks bigint[], out tags bigint[]
 )
 language plpgsql stable security definer
 set search_path = pg_catalog, pg_temp
@@ -56,6 +56,8 @@ declare
   until pg_snapshot := pg_current_snapshot();
   since pg_snapshot;
   oldest pg_snapshot;
+  most constant bigint := 800000;
+  found_tags bigint;
 begin
   snapshot := until;
   "position" := larder.position_of(until);
@@ -77,25 +79,29 @@ begin
   where c.epoch = read_changes.epoch::uuid order by c.taken_at limit 1;
   horizon := larder.position_of(oldest);
   since := case when epoch = known_epoch then since_text::pg_snapshot else oldest end;
-  select array_agg(c.relid), array_agg(c.old_tag), array_agg(c.new_tag)
-  into relids, old_tags, new_tags
-  from (select * from larder.changes_between(since, until) limit 50001) c;
+  select array_agg(c.table_id), array_agg(c.mask), array_agg(c.tag), count(*) into table_ids, masks, tags, found_tags
+  from (
+    select l.table_id, l.mask, unnest(coalesce(l.tags, '{null}')) as tag
+    from larder.changes_between(since, until) l limit most + 1
+  ) c;
 
   -- After a long pause the answer is kept small by reporting the busiest tables as a whole.
-  if cardinality(relids) > 50000 then
-    with counts as (select relid, count(*) from larder.changes_between(since, until) group by relid),
+  if found_tags > most then
+    with counts as (
+      select l.table_id, bit_or(l.mask) as mask, sum(coalesce(cardinality(l.tags), 1)) as count
+      from larder.changes_between(since, until) l group by 1
+    ),
     busy as (
-      select relid
-      from (select relid, sum(count) over (order by count, relid) as running from counts) ranked
-      where running > 50000
+      select table_id, mask
+      from (select *, sum(count) over (order by count, table_id) as running from counts) ranked
+      where running > most
     )
-    select array_agg(c.relid), array_agg(c.old_tag), array_agg(c.new_tag)
-    into relids, old_tags, new_tags
+    select array_agg(c.table_id), array_agg(c.mask), array_agg(c.tag) into table_ids, masks, tags
     from (
-      select relid, old_tag, new_tag from larder.changes_between(since, until)
-      where relid not in (select relid from busy)
+      select l.table_id, l.mask, unnest(coalesce(l.tags, '{null}')) as tag from larder.changes_between(since, until) l
+      where l.table_id not in (select table_id from busy)
       union all
-      select relid, null, null from busy
+      select table_id, mask, null from busy
     ) c;
   end if;
 end

@@ -1,80 +1,152 @@
--- The trigger functions run with their owner's rights, in other applications' sessions. They name
--- the schema of every function, operator and type, so the writer's search path has no effect on
--- them. Pinning the path with SET would be as safe, and would slow every write.
+-- Each watched table has a trigger function of its own, because a static reference to a column
+-- is many times faster than EXECUTE. The function's first line says what it logs:
+--   id       the table in the log
+--   table    its OID when the function was made
+--   keys     the columns whose values are hashed into tags, each with its seed
+--   bits     the column behind each bit of the mask. Those from the 61st on share a bit.
+--   skipped  the columns whose changes alone are not logged
+create or replace function larder.trigger_header(source text) returns jsonb
+language sql immutable strict set search_path = pg_catalog, pg_temp
+return substring(source from '^-- larder 2 ([^\r\n]*)')::jsonb;
 
--- The trigger for a table with no watched column: one log row for each transaction.
-create or replace function larder.note_table() returns trigger
-language plpgsql security definer
-as $$
+-- The function runs with its owner's rights, in other applications' sessions. It names the schema of
+-- every function, operator and type, so the writer's search path has no effect on it. Pinning the path
+-- with SET would be as safe, and would slow every write.
+create or replace function larder.trigger_source(header jsonb) returns text
+language plpgsql stable set search_path = pg_catalog, pg_temp
+as $source$
 declare
-  flag pg_catalog.text := pg_catalog.concat('larder.noted_', tg_relid);
+  -- Naming the table makes open sessions plan an expression again when a column's type or collation changes.
+  replan text := format('case when %L::pg_catalog.regclass is not null then', header ->> 'table');
+  tags text;
+  mask text;
+  ignore text;
+  counter text := quote_literal('larder.rows_' || (header ->> 'id'));
+  -- The other trigger's WHEN has counted inserts and deletes.
+  count_update text := format($$counted := pg_catalog.set_config(%1$s, least(pg_catalog.int4pl(
+        pg_catalog.concat('0', pg_catalog.current_setting(%1$s, true))::pg_catalog.int4, 1), 5001)::pg_catalog.text, true);$$, counter);
+  -- Row 5,001 stands for the whole table, and is the last that its transaction logs.
+  find_tags text;
+  may_log constant text := $$pg_catalog.date_part('epoch', pg_catalog.now())
+        operator(pg_catalog.<) pg_catalog.pg_sequence_last_value('larder.larder_logs_until')
+      and pg_catalog.has_table_privilege('larder.larder_changes'::pg_catalog.regclass, 'insert')$$;
 begin
-  if pg_catalog.current_setting(flag, true) operator(pg_catalog.=) 'yes' then
-    return null;
-  end if;
-  flag := pg_catalog.set_config(flag, 'yes', true);
-  if pg_catalog.date_part('epoch', pg_catalog.now())
-    operator(pg_catalog.<) pg_catalog.pg_sequence_last_value('larder.larder_logs_until') then
-    insert into larder.larder_changes values (pg_catalog.pg_current_xact_id(), 0, 0, tg_relid);
-  end if;
-  return null;
-end
-$$;
+  select string_agg(format('pg_catalog.hash_array_extended(array[%s.%I], %s)', side, key, value), E',\n      ' order by key, side)
+  into tags from jsonb_each_text(header -> 'keys'), unnest(array['old', 'new']) as side;
+  find_tags := format($$if pg_catalog.current_setting(%s, true) operator(pg_catalog.=) '5001' then
+      counted := pg_catalog.set_config('larder.whole_%s', 'yes', true);
+      mask := null;
+    else
+      %s
+    end if;$$, counter, header ->> 'id', format('tags := %s array[', replan) || tags || '] end;');
 
--- The source of the trigger function for one column. Each column gets its own, because a static
--- reference is many times faster than EXECUTE.
-create or replace function larder.trigger_source(watched name, seed bigint) returns text
-language sql immutable set search_path = pg_catalog, pg_temp
-as $source$ select format($body$
+  select string_agg(format('case when pg_catalog.record_image_ne(row(%s), row(%s)) then %s else 0::pg_catalog.int8 end',
+    olds, news, 1::bigint << bit), E'\n        operator(pg_catalog.|) ' order by bit)
+  into mask from (
+    select least(place::int - 1, 60), string_agg(format('old.%I', name), ', '), string_agg(format('new.%I', name), ', ')
+    from jsonb_array_elements_text(header -> 'bits') with ordinality as b (name, place) where name is not null group by 1
+  ) as bits (bit, olds, news);
+
+  -- The rest of the row is compared, so that a column that is added later counts. A domain may refuse null.
+  select string_agg(format(
+    case t.typtype when 'd' then 'new.%1$I := %2$s old.%1$I end;' else 'old.%1$I := null; new.%1$I := null;' end, attname, replan),
+    E'\n      ' order by attnum) || E'\n      if pg_catalog.record_image_eq(old, new) then return null; end if;'
+  into ignore from pg_attribute join pg_type t on t.oid = atttypid
+  where attrelid = (header ->> 'table')::oid and header -> 'skipped' ? attname;
+
+  return format($body$-- larder 2 %1$s
 declare
-  before pg_catalog.int8;
-  after pg_catalog.int8;
-  tally pg_catalog.text;
+  mask pg_catalog.int8;
+  tags pg_catalog.int8[];
+  counted pg_catalog.text;
 begin
-  -- Rows are tallied in a setting that ends with the transaction, one character for each. Most
-  -- transactions are small, so the first 32 rows share one tally and only later ones go by table.
-  if pg_catalog.length(pg_catalog.current_setting('larder.tally', true)) operator(pg_catalog.>=) 32 then
-    tally := pg_catalog.current_setting(pg_catalog.concat('larder.tally_', tg_relid), true);
-    if pg_catalog.length(tally) operator(pg_catalog.>) 32 then
-      return null;
+  if pg_catalog.current_setting('larder.whole_%2$s', true) operator(pg_catalog.=) 'yes' then return null; end if;
+  -- Nothing in here may fail the write: not a column that is gone, nor a log that is.
+  begin
+    if tg_op operator(pg_catalog.=) 'UPDATE' then
+      %3$s
+      %4$s
+      mask := %5$s %6$s end;
     end if;
-    tally := pg_catalog.set_config(
-      pg_catalog.concat('larder.tally_', tg_relid), pg_catalog.concat(tally, 'i'), true);
-  else
-    tally := pg_catalog.set_config(
-      'larder.tally', pg_catalog.concat(pg_catalog.current_setting('larder.tally', true), 'i'), true);
-  end if;
-  -- Null tags stand for the whole table. They are the last that a bulk write logs.
-  if pg_catalog.length(tally) operator(pg_catalog.<=) 32 then
+    %7$s
+    if (%8$s) is not true then return null; end if;
+  exception when others then
+    mask := null;
+    tags := null;
     begin
-      before := pg_catalog.hash_array_extended(array[old.%1$I], %2$s);
-      after := pg_catalog.hash_array_extended(array[new.%1$I], %2$s);
+      if (%8$s) is not true then return null; end if;
     exception when others then
-      -- The column was renamed, was dropped, or has another type.
+      return null;
+    end;
+    if tg_op operator(pg_catalog.=) 'UPDATE' then
+      %4$s
+    end if;
+    begin
+    %7$s
+    exception when others then
       null;
     end;
-  end if;
-  -- Outside the block above, so that no subtransaction id is used.
-  if pg_catalog.date_part('epoch', pg_catalog.now())
-    operator(pg_catalog.<) pg_catalog.pg_sequence_last_value('larder.larder_logs_until') then
-    insert into larder.larder_changes values (pg_catalog.pg_current_xact_id(), before, after, tg_relid);
-  end if;
+  end;
+  -- Outside the block, so that no subtransaction id is used.
+  insert into larder.larder_changes values (pg_catalog.pg_current_xact_id(), coalesce(mask, -1), %2$s, tags);
   return null;
 end
-$body$, watched, seed) $source$;
+$body$, header, header ->> 'id', ignore, count_update, replan, coalesce(mask, '0'), find_tags, may_log);
+end
+$source$;
 
--- Puts a trigger on a table and on all its descendants, or mends the one that is there. With a
--- column, the trigger logs a hash of that column's old and new value.
-create or replace function larder.watch_table(target regclass, watched name default null) returns void
+-- The function of the table's own triggers, as opposed to one that it has from a parent.
+create or replace function larder.own_trigger_function(target regclass) returns regprocedure
+language sql stable set search_path = pg_catalog, pg_temp
+return (
+  select p.oid from pg_trigger t join pg_proc p on p.oid = t.tgfoid
+  where t.tgrelid = target and p.prosrc like '-- larder 2 %' and not exists (
+    select from pg_inherits join pg_trigger above on above.tgrelid = inhparent where inhrelid = target and above.tgfoid = p.oid)
+  order by p.oid limit 1
+);
+
+-- What the trigger of `target` must log, given what it logs now. `columns` is null for all of them.
+create or replace function larder.widened_header(target regclass, header jsonb, keys text[], columns text[], narrows boolean)
+returns jsonb language sql stable set search_path = pg_catalog, pg_temp
+begin atomic
+  with present (name, number, is_key, is_skipped) as (
+    select attname::text, attnum, is_key,
+      not is_key and attname <> all(columns) and columns is not null and (narrows or header -> 'skipped' ? attname)
+    from pg_attribute, lateral (select attname = any(keys) or not narrows and header -> 'keys' ? attname) as k (is_key)
+    where attrelid = target and attnum > 0 and not attisdropped and attgenerated <> 'v'
+  ),
+  -- A bit never gets another meaning, so one whose column is gone stays empty.
+  bits (name, place) as (
+    select (select name from present where name = old.name and not is_skipped), place
+    from jsonb_array_elements_text(header -> 'bits') with ordinality as old (name, place)
+    union all
+    select name, 1e6 + number from present where not is_skipped and not header -> 'bits' ? name
+  )
+  select header || jsonb_build_object(
+    'table', target::oid::bigint,
+    -- The seed keeps equal values of different columns apart.
+    'keys', (select coalesce(jsonb_object_agg(name, hashtextextended(name, (header ->> 'id')::bigint) & x'7fffffffffff'::bigint), '{}')
+      from present where is_key),
+    'bits', (select coalesce(jsonb_agg(name order by place), '[]') from bits),
+    'skipped', (select coalesce(jsonb_agg(name order by number), '[]') from present where is_skipped));
+end;
+
+-- Puts a trigger on a table and on all its descendants, or mends and widens the one that is there.
+-- With `narrows` it logs no more than is asked for here.
+create or replace function larder.watch_table(
+  target regclass, keys text[] default '{}', columns text[] default null, narrows boolean default false
+) returns void
 language plpgsql set search_path = pg_catalog, pg_temp
 as $$
 declare
+  log_owner regrole := (select relowner from pg_class where oid = 'larder.larder_changes'::regclass);
   owner regrole;
   member regclass;
   present record;
-  logger name;
-  seed bigint;
+  routine text;
+  header jsonb;
   source text;
+  id integer := target::oid::bigint % 2000000000;
 begin
   perform pg_advisory_xact_lock(hashtext('larder.install'));
 
@@ -90,6 +162,36 @@ begin
     end if;
   end loop;
 
+  select oid::regprocedure::text as routine, prosrc, proowner into present
+  from pg_proc where oid = larder.own_trigger_function(target);
+  routine := present.routine;
+  header := larder.trigger_header(present.prosrc);
+  if routine is null then
+    -- A restore brings names that were made from other OIDs.
+    while exists (select from pg_proc where proname = 'larder_note_' || id) loop
+      id := id + 1;
+    end loop;
+    header := jsonb_build_object('id', id, 'keys', '{}'::jsonb, 'bits', '[]'::jsonb, 'skipped', '[]'::jsonb);
+    -- Beside the table, so that a dump of its schema alone can be restored.
+    select format('%s.larder_note_%s()', case
+      when has_schema_privilege(relnamespace, 'create') then relnamespace::regnamespace else 'larder' end, id)
+    into routine from pg_class where oid = target;
+  end if;
+  id := header ->> 'id';
+  source := larder.trigger_source(larder.widened_header(target, header, keys, columns, narrows or present.routine is null));
+
+  if source is distinct from present.prosrc then
+    -- Otherwise an open transaction could commit what the narrower function skipped.
+    execute format('lock table %s in share row exclusive mode', target);
+    execute format('create or replace function %s returns trigger language plpgsql security definer as %L', routine, source);
+    -- Creating a partition copies the trigger, which needs this right.
+    execute format('grant execute on function %s to public', routine);
+  end if;
+  -- It runs as its owner, who must be able to write to the log for as long as the log exists.
+  if present.proowner is distinct from log_owner then
+    execute format('alter function %s owner to %s', routine, log_owner);
+  end if;
+
   for member in
     with recursive family (oid, depth) as (
       select target::oid, 0
@@ -98,45 +200,45 @@ begin
     )
     select oid from family join pg_class using (oid) where relkind in ('r', 'p') order by depth
   loop
-    select t.tgname, t.tgenabled, p.proname, p.prosrc, encode(t.tgargs, 'escape') as arguments into present
-    from pg_trigger t join pg_proc p on p.oid = t.tgfoid
-    where t.tgrelid = member and p.pronamespace = 'larder'::regnamespace
-      and p.proname ~ '^note_'
-      and (watched is null or substring(p.proname from '^note_[0-9]+_(.*)') = watched)
-    order by t.tgenabled = 'A' desc limit 1;
-    if watched is not null and present.tgname is not null then
-      source := larder.trigger_source(watched, substring(present.arguments from '^[0-9]+')::bigint);
-      if source <> present.prosrc then
-        execute format(
-          'create or replace function larder.%I() returns trigger language plpgsql security definer as %L',
-          present.proname, source);
+    -- WHEN counts the transaction's rows, so that past 5,000 a bulk write queues no call. Updates go without:
+    -- it costs each statement more than they would gain.
+    for present in
+      select name, events, tgname, tgenabled from (values
+        ('larder_' || id || '_update', 17, 'update on %s for each row'),
+        ('larder_' || id, 13, $events$insert or delete on %s for each row
+          when (current_setting(%2$L, true) is distinct from '5001'
+            and set_config(%2$L, (concat('0', current_setting(%2$L, true))::int + 1)::text, true) is not null)$events$)
+      ) as wanted (name, type, events)
+      left join pg_trigger on (tgrelid, tgfoid, tgtype) = (member, routine::regprocedure, type)
+      where tgenabled is distinct from 'A'
+    loop
+      -- The id is in the name, or one watched table could not be attached to another as a partition.
+      if present.tgname is null then
+        execute format('create trigger %I after %s execute function %s',
+          present.name, format(present.events, member, 'larder.rows_' || id), routine);
       end if;
-    end if;
-    continue when present.tgenabled = 'A';
-
-    if present.tgname is null then
-      -- The seed keeps equal values of different columns apart.
-      seed := (member::oid::bigint << 24) + coalesce(hashtext(watched) & 16777215, 0);
-      logger := coalesce('note_' || member::oid || '_' || watched, 'note_table');
-      if watched is not null then
-        execute format(
-          'create or replace function larder.%I() returns trigger language plpgsql security definer as %L',
-          logger, larder.trigger_source(watched, seed));
-        -- It runs as its owner, who must be able to write to the log for as long as the log exists.
-        execute format('alter function larder.%I() owner to %s', logger,
-          (select relowner::regrole from pg_class where oid = 'larder.larder_changes'::regclass));
-      end if;
-      -- Creating a partition copies the trigger, which needs this right.
-      execute format('grant execute on function larder.%I() to public', logger);
-      -- With equal trigger names, one watched table could not be attached to another as a partition.
-      present.tgname := 'larder' || member::oid || coalesce('_' || watched, '');
-      execute format(
-        'create trigger %I after insert or update or delete on %s '
-        'for each row execute function larder.%I(%L)',
-        present.tgname, member, logger, seed);
-    end if;
-    -- ALWAYS, so that it also fires for logical replication and under the replica role.
-    execute format('alter table %s enable always trigger %I', member, present.tgname);
+      -- ALWAYS, so that it also fires for logical replication and under the replica role.
+      execute format('alter table %s enable always trigger %I', member, coalesce(present.tgname, present.name));
+    end loop;
   end loop;
+end
+$$;
+
+-- Drops one function, with its triggers, that none of the tables `kept` needs, and says whether there was one.
+create or replace function larder.unwatch_another(kept regclass[]) returns boolean
+language plpgsql set search_path = pg_catalog, pg_temp
+as $$
+declare
+  routine regprocedure;
+begin
+  perform pg_advisory_xact_lock(hashtext('larder.install'));
+  select oid into routine from pg_proc
+  where proname ~ '^larder_note_' and prosrc like '-- larder 2 %'
+    and oid <> all(array_remove(array(select larder.own_trigger_function(unnest(kept))::oid), null))
+  limit 1;
+  if found then
+    execute format('drop function %s cascade', routine);
+  end if;
+  return routine is not null;
 end
 $$;

@@ -8,9 +8,10 @@ begin
   for routine in
     select oid from pg_proc
     where pronamespace = to_regnamespace('larder')
-      and (proname ~ '^note_' and prorettype = 'trigger'::regtype or proname in (
+      and proname in (
         'position_of', 'server_identity', 'unbroken_epoch', 'changes_between', 'read_changes', 'renew_lease',
-        'prune_changes', 'prune', 'trigger_source', 'watch_table', 'upgrade', 'schema_version'))
+        'prune_changes', 'prune', 'trigger_header', 'trigger_source', 'own_trigger_function', 'widened_header',
+        'watch_table', 'unwatch_another', 'upgrade', 'schema_version')
     order by proname = 'server_identity'
   loop
     execute format('drop function %s', routine);

@@ -9,14 +9,16 @@ declare
 begin
   perform pg_advisory_xact_lock(hashtext('larder.install'));
   for old in
-    select t.tgrelid, t.tgname, substring(p.proname from '^log_[0-9]+_(.*)')::name as watched
+    select t.tgrelid, t.tgname, substring(p.proname from '^log_[0-9]+_(.*)') as watched
     from pg_trigger t join pg_proc p on p.oid = t.tgfoid
     where p.pronamespace = 'larder'::regnamespace and p.proname ~ '^(changed$|log_[0-9]+_)' and t.tgparentid = 0
     order by t.tgrelid, watched
   loop
     exit when old.tgrelid <> target;
     target := old.tgrelid;
-    perform larder.watch_table(target, old.watched);
+    -- A table that these routes do not read belongs to another deployment, which may read any column.
+    perform larder.watch_table(target, array_remove(array[old.watched], null),
+      case when larder.own_trigger_function(target) is not null then '{}'::text[] end);
     execute format('drop trigger %I on %s', old.tgname, target);
   end loop;
   if target is not null then

@@ -1,13 +1,14 @@
 //! A cached value, and its form in Redis.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 
 use super::key::EntryKey;
 use crate::body::{Body, Encoding};
-use crate::changes::Tags;
+use crate::changes::Dependency;
 use crate::clock::Moment;
 
 /// A larger body is served, but not kept.
@@ -19,7 +20,9 @@ pub struct Entry {
     pub body: Option<Body>,
     /// The position that was published before its source began to read.
     pub(super) stamp: i64,
-    pub(super) tags: Tags,
+    /// The position at which it was last found unchanged, so that a hit need not look at its tags.
+    pub(super) checked: AtomicI64,
+    pub(super) dependencies: Arc<[Dependency]>,
     /// A moment before its source began to read.
     pub(super) loaded_at: Moment,
     pub(super) life: Duration,
@@ -30,12 +33,19 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub(super) fn new(body: Option<Body>, stamp: i64, tags: Tags, loaded_at: Moment, life: Duration) -> Self {
+    pub(super) fn new(
+        body: Option<Body>,
+        stamp: i64,
+        dependencies: Arc<[Dependency]>,
+        loaded_at: Moment,
+        life: Duration,
+    ) -> Self {
         let (shared_through, is_being_refreshed) = Default::default();
         Self {
             body,
             stamp,
-            tags,
+            checked: stamp.into(),
+            dependencies,
             loaded_at,
             life,
             shared_through,
@@ -47,7 +57,9 @@ impl Entry {
     /// The same entry in less memory, if its body can [shrink](Body::shrunk).
     pub(super) fn shrunk(&self) -> Option<Self> {
         let body = self.body.as_ref()?.shrunk()?;
-        let mut shrunk = Self::new(Some(body), self.stamp, self.tags.clone(), self.loaded_at, self.life);
+        let mut shrunk =
+            Self::new(Some(body), self.stamp, self.dependencies.clone(), self.loaded_at, self.life);
+        shrunk.checked = self.checked.load(Relaxed).into();
         shrunk.shrunk_at = Moment::now();
         shrunk.shared_through.store(self.shared_through.load(Relaxed), Relaxed);
         Some(shrunk)
@@ -67,7 +79,8 @@ impl Entry {
     }
 
     pub(super) fn size(&self) -> usize {
-        self.body.as_ref().map_or(0, Body::size) + self.tags.as_ref().map_or(0, |tags| size_of_val(&**tags))
+        let size = |it: &Dependency| size_of_val(it) + it.tags.as_deref().map_or(0, size_of_val);
+        self.body.as_ref().map_or(0, Body::size) + self.dependencies.iter().map(size).sum::<usize>()
     }
 
     /// A checksum, the key, then the fields. `loaded_at` is given on the clock that instances share.
@@ -76,10 +89,16 @@ impl Entry {
         out.put_u32(0);
         out.put_slice(&key.0);
         out.put_i64(self.stamp);
+        out.put_i64(self.checked.load(Relaxed));
         out.put_i64(loaded_at);
         out.put_u64(self.life.as_micros() as u64);
-        out.put_u32(self.tags.as_ref().map_or(ABSENT, |tags| tags.len() as u32));
-        self.tags.iter().flatten().for_each(|&tag| out.put_i64(tag));
+        out.put_u32(self.dependencies.len() as u32);
+        for Dependency { table, mask, tags } in self.dependencies.iter() {
+            out.put_i32(*table);
+            out.put_i64(*mask);
+            out.put_u32(tags.as_ref().map_or(ABSENT, |tags| tags.len() as u32));
+            tags.iter().flatten().for_each(|&tag| out.put_i64(tag));
+        }
         if let Some(body) = &self.body {
             out.put_slice(&body.digest);
             for form in [Some(&body.json()), body.form(Encoding::Gzip), body.form(Encoding::Brotli)] {
@@ -111,18 +130,24 @@ impl Entry {
         if bytes.try_get_u32().ok()? != crc32fast::hash(bytes) || take(bytes, 32)? != key.0[..] {
             return None;
         }
-        let stamp = bytes.try_get_i64().ok()?;
+        let (stamp, checked) = (bytes.try_get_i64().ok()?, bytes.try_get_i64().ok()?.into());
         let loaded_at = to_moment(bytes.try_get_i64().ok()?);
         let life = Duration::from_micros(bytes.try_get_u64().ok()?);
-        let tags = take_counted(bytes, 8)?
-            .map(|tags| tags.as_chunks().0.iter().copied().map(i64::from_be_bytes).collect());
+        let count = bytes.try_get_u32().ok()?;
+        let dependency = |_| {
+            let (table, mask, tags) =
+                (bytes.try_get_i32().ok()?, bytes.try_get_i64().ok()?, take_counted(bytes, 8)?);
+            let tags = tags.map(|tags| tags.as_chunks().0.iter().copied().map(i64::from_be_bytes).collect());
+            Some(Dependency { table, mask, tags })
+        };
+        let dependencies = (0..count).map(dependency).collect::<Option<_>>()?;
         let mut body = None;
         if bytes.has_remaining() {
             let digest = bytes.try_get_u128().ok()?.to_be_bytes();
             let json = take_counted(bytes, 1)??;
             body = Some(Body::from_parts(digest, json, [take_counted(bytes, 1)?, take_counted(bytes, 1)?]));
         }
-        Some(Self::new(body, stamp, tags, loaded_at, life))
+        Some(Self { checked, ..Self::new(body, stamp, dependencies, loaded_at, life) })
     }
 }
 
@@ -136,13 +161,27 @@ mod tests {
 
     fn encoded() -> impl Strategy<Value = Vec<u8>> {
         let form = || prop::option::of(any::<Vec<u8>>().prop_map(Bytes::from));
-        (any::<i64>(), any::<Option<Vec<i64>>>(), form(), form(), form()).prop_map(
-            |(stamp, tags, json, gzip, brotli)| {
-                let body = json.map(|json| Body::from_parts([9; 16], json, [gzip, brotli]));
-                Entry::new(body, stamp, tags.map(Into::into), Moment(5), Duration::from_secs(3))
-                    .encode(&KEY, 5)
-            },
+        (
+            any::<i64>(),
+            prop::collection::vec(any::<(i32, i64, Option<Vec<i64>>)>(), 0..3),
+            form(),
+            form(),
+            form(),
         )
+            .prop_map(|(stamp, reads, json, gzip, brotli)| {
+                let body = json.map(|json| Body::from_parts([9; 16], json, [gzip, brotli]));
+                Entry::new(
+                    body,
+                    stamp,
+                    reads
+                        .into_iter()
+                        .map(|(table, mask, tags)| Dependency { table, mask, tags: tags.map(Into::into) })
+                        .collect(),
+                    Moment(5),
+                    Duration::from_secs(3),
+                )
+                .encode(&KEY, 5)
+            })
     }
 
     proptest! {

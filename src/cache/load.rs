@@ -41,8 +41,7 @@ impl KeyLoader {
     /// Fills in `start` when the source begins to read.
     pub async fn load(&self, asked: Moment, is_audit: bool, start: &Mutex<Option<Start>>) -> LoadResult {
         let rules = &self.rules;
-        let starting =
-            || *start.lock() = Some(Start { stamp: rules.dependencies.epoch.position(), at: Moment::now() });
+        let starting = || *start.lock() = Some(Start { stamp: rules.epoch.position(), at: Moment::now() });
         let loaded =
             self.source.load(Load { asked, encoding: self.encoding, is_audit, starting: &starting }).await;
         LoadResult {
@@ -54,7 +53,7 @@ impl KeyLoader {
                 Arc::new(Entry::new(
                     loaded.body,
                     stamp,
-                    loaded.tags,
+                    loaded.dependencies,
                     at,
                     longest.mul_f64(1.0 - fastrand::f64() / 5.0),
                 ))

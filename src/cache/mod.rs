@@ -6,6 +6,7 @@ mod entry;
 mod key;
 mod load;
 mod memory;
+mod misses;
 mod read;
 mod refresh;
 mod rules;
@@ -22,6 +23,7 @@ use std::time::Duration;
 
 pub use self::decision::{Bypass, Outcome, Tier};
 pub use self::key::KeySpace;
+pub use self::misses::Misses;
 pub use self::read::Request;
 pub use self::rules::{Rules, Trust};
 pub use self::source::{ErrorKind, Load, Loaded, Source, SourceError};

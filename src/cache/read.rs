@@ -170,6 +170,13 @@ impl<'a> Read<'a> {
                 }
                 Step::Fail => return Err(self.outage.expect("only an outage fails here")),
                 Step::LoadAndKeep(outcome) => {
+                    let outdated = self
+                        .in_redis
+                        .clone()
+                        .and_then(Result::ok)
+                        .flatten()
+                        .or_else(|| tiers.memory.get(&key));
+                    self.rules.misses.count(outdated.map(|entry| self.rules.change_to(&entry)));
                     (Need { arrived, since: Some(self.since()), keeps: true }, outcome)
                 }
                 Step::LoadAnew(outcome) => (Need { arrived, since: None, keeps: false }, outcome),

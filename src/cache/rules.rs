@@ -1,12 +1,13 @@
 //! The rules by which one route's entries are judged.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::Duration;
 
 use super::entry::Entry;
 use super::key::KeySpace;
-use crate::changes::{Dependencies, SchemaCheck};
+use super::misses::Misses;
+use crate::changes::{Changed, Dependency, Epoch, SchemaCheck};
 use crate::clock::Moment;
 use crate::compare::Leeway;
 
@@ -36,7 +37,12 @@ pub struct Rules {
     pub name: String,
     pub keys: KeySpace,
     pub schema: Arc<SchemaCheck>,
-    pub dependencies: Dependencies,
+    pub epoch: Arc<Epoch>,
+    /// Entries stamped before this are stale whatever the marks say.
+    pub floor: i64,
+    /// All that any of its entries can depend on.
+    pub tables: Arc<[Dependency]>,
+    pub misses: Misses,
     /// False while a trigger or the log is missing. Loads are then shared, and not kept.
     pub is_logged: bool,
     /// How far behind the source an answer may be.
@@ -52,17 +58,29 @@ pub struct Rules {
 impl Rules {
     /// Whether the changes to what it reads are being followed.
     pub fn is_watched(&self) -> bool {
-        self.is_logged
-            && self.schema.holds()
-            && self.dependencies.epoch.ended_at().is_none()
-            && !self.trust.is_lost()
+        self.is_logged && self.schema.holds() && self.epoch.ended_at().is_none() && !self.trust.is_lost()
     }
 
     /// Whether no change that the feed has seen touches the entry.
     pub(super) fn is_unchanged(&self, entry: &Entry) -> bool {
-        self.is_watched()
-            && entry.loaded_at > self.dependencies.epoch.distrusted_at().max(self.trust.since)
-            && self.dependencies.unchanged(entry.stamp, &entry.tags)
+        self.is_watched() && self.change_to(entry).is_none()
+    }
+
+    pub(super) fn change_to(&self, entry: &Entry) -> Option<Changed> {
+        if entry.stamp < self.floor || entry.loaded_at <= self.epoch.distrusted_at().max(self.trust.since) {
+            return Some(Changed::Unknown);
+        }
+        let known = entry.checked.load(Relaxed);
+        match self.epoch.unchanged_until(&entry.dependencies, known) {
+            Ok(checked) if checked > known => entry.checked.store(checked, Relaxed),
+            Ok(_) => {}
+            Err(changed) => return Some(changed),
+        }
+        None
+    }
+
+    pub(super) fn has_no_table_changed(&self, since: i64) -> bool {
+        self.epoch.unchanged_until(&self.tables, since).is_ok()
     }
 
     /// Whether the entry reflects every commit before `since`. The feed must have seen that moment.

@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::SetOnce;
+use tokio::sync::{OnceCell, SetOnce};
 
 use super::entry::Entry;
 use super::load::{KeyLoader, LoadResult, Start};
 use super::rules::Rules;
 use super::slots::Slot;
 use super::source::{ErrorKind, SourceError};
+use crate::changes::Dependency;
 use crate::clock::{AtomicMoment, Moment};
 
 /// A load ends by its source's timeout. This lets the source's own error arrive first.
@@ -24,6 +25,8 @@ pub struct SharedLoad {
     /// Absent while it waits for admission.
     start: Mutex<Option<Start>>,
     is_to_be_kept: AtomicBool,
+    /// Asked for once it has proved slow.
+    expected: OnceCell<Option<Arc<[Dependency]>>>,
     result: SetOnce<LoadResult>,
     /// From when on a request finds its entry in the tiers, if it is going to.
     stored_at: AtomicMoment,
@@ -44,6 +47,7 @@ impl SharedLoad {
             asked: Moment::now(),
             start: Mutex::default(),
             is_to_be_kept: false.into(),
+            expected: OnceCell::new(),
             result: SetOnce::new(),
             stored_at: AtomicMoment::new(Moment::LATEST),
         })
@@ -89,10 +93,25 @@ impl Judge<'_> {
     fn is_sure_of(&self, load: &SharedLoad) -> bool {
         let has_missed_nothing = |(start, since): (Start, Moment)| {
             (!self.rules.is_timed || start.at >= since)
-                && start.at > self.rules.dependencies.epoch.distrusted_at()
-                && (start.stamp >= self.position || self.rules.dependencies.unchanged(start.stamp, &None))
+                && start.at > self.rules.epoch.distrusted_at()
+                && (start.stamp >= self.position || self.rules.has_no_table_changed(start.stamp))
         };
         self.is_new(load) || load.start.lock().zip(self.need.since).is_some_and(has_missed_nothing)
+    }
+
+    /// Whether the changes since it started seem to have missed it, so that it is worth waiting for.
+    fn has_hope_of(&self, load: &SharedLoad) -> bool {
+        let is_untouched = |((start, since), expected): ((Start, Moment), &Arc<[Dependency]>)| {
+            (!self.rules.is_timed || start.at >= since)
+                && self.rules.epoch.unchanged_until(expected, start.stamp).is_ok()
+        };
+        self.is_sure_of(load)
+            || load
+                .start
+                .lock()
+                .zip(self.need.since)
+                .zip(load.expected.get().and_then(Option::as_ref))
+                .is_some_and(is_untouched)
     }
 
     /// The result of a load that has ended, if it serves.
@@ -123,15 +142,15 @@ pub async fn share_load(
     slot: &Slot<Arc<SharedLoad>>,
     need: Need,
 ) -> Result<Arc<Entry>, SourceError> {
-    let judge = Judge { need, rules: &loader.rules, position: loader.rules.dependencies.epoch.position() };
+    let judge = Judge { need, rules: &loader.rules, position: loader.rules.epoch.position() };
     let timeout = loader.source.timeout();
-    let (deadline, next_due) =
-        (need.arrived + timeout + GRACE, Moment::now() + LONGEST_DELAY.min(timeout / 10));
+    let delay = LONGEST_DELAY.min(timeout / 10);
+    let (deadline, next_due) = (need.arrived + timeout + GRACE, Moment::now() + delay);
     let mut earlier: Option<Arc<SharedLoad>> = None;
     loop {
         let will_do = |load: &Arc<SharedLoad>| match load.result.get() {
             Some(_) => load.stored_at.get() >= need.arrived && judge.take(load).is_some(),
-            None => judge.is_sure_of(load) || Moment::now() < next_due,
+            None => judge.has_hope_of(load) || Moment::now() < next_due,
         };
         let (load, is_ours) = slot.join(will_do, SharedLoad::new);
         load.is_to_be_kept.fetch_or(need.keeps, SeqCst);
@@ -143,13 +162,17 @@ pub async fn share_load(
             tokio::select! { ours = load.result.wait() => ours, theirs = earlier.result.wait() => theirs }
         };
         let has_ended =
-            if judge.is_sure_of(&load) { deadline } else { next_due }.limit(either_ends).await.is_some();
+            if judge.has_hope_of(&load) { deadline } else { next_due }.limit(either_ends).await.is_some();
+        if !has_ended && need.since.is_some() && Moment::now() < deadline {
+            let expected = load.expected.get_or_init(|| loader.source.expected_dependencies());
+            (Moment::now() + delay).limit(expected).await;
+        }
         if let Some(result) = judge.take(&load).or_else(|| judge.take(earlier.as_deref()?)) {
             return result;
         } else if Moment::now() >= deadline {
             return Err(ErrorKind::Timeout.into());
         }
         // It may still turn out to be fresh, and to end first.
-        earlier = Some(load).filter(|_| !has_ended);
+        earlier = Some(load).filter(|load| !load.result.initialized());
     }
 }

@@ -7,12 +7,17 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 
 use crate::body::{Body, Encoding};
-use crate::changes::Tags;
+use crate::changes::Dependency;
 use crate::clock::Moment;
 
 /// Produces one key's value. It does its own queueing, and keeps its own deadline.
 pub trait Source {
     fn load<'a>(&'a self, load: Load<'a>) -> LocalBoxFuture<'a, Result<Loaded, SourceError>>;
+
+    /// What a load would depend on now, if that can be told quickly. It is only a hint.
+    fn expected_dependencies(&self) -> LocalBoxFuture<'_, Option<Arc<[Dependency]>>> {
+        Box::pin(async { None })
+    }
 
     /// Whether a load would start without waiting. Background work runs only then.
     fn has_room(&self) -> bool;
@@ -35,7 +40,7 @@ pub struct Load<'a> {
 pub struct Loaded {
     /// `None` when there is no such thing, which is cached too.
     pub body: Option<Body>,
-    pub tags: Tags,
+    pub dependencies: Arc<[Dependency]>,
     /// False if the feed does not follow the changes to what was read.
     pub may_be_kept: bool,
 }

@@ -12,10 +12,10 @@ use tokio::task::JoinHandle;
 
 use super::*;
 use crate::body::{Body, Encoding};
-use crate::changes::{Command, Dependencies, Epoch, LogState, SchemaCheck, Versions};
+use crate::changes::{Change, Command, Dependency, Epoch, LogState, SchemaCheck, Versions};
 use crate::eventually;
 
-const TABLE: u32 = 1;
+const TABLE: i32 = 1;
 const TAG: i64 = 7;
 
 /// Answers every poll at once.
@@ -53,7 +53,11 @@ impl Source for Counting {
                 return Err(kind.into());
             }
             let body = Body::ready(Some(number.to_string().into()), load.encoding).await;
-            Ok(Loaded { body, tags: Some([TAG].into()), may_be_kept: true })
+            Ok(Loaded {
+                body,
+                dependencies: [Dependency { table: TABLE, mask: 1, tags: Some([TAG].into()) }].into(),
+                may_be_kept: true,
+            })
         })
     }
 
@@ -82,14 +86,17 @@ fn on_stage(is_logged: bool, story: impl AsyncFnOnce(Stage)) {
         let feed = Arc::new(Feed::new(context.address().recipient()));
         feed.set_seen(Moment::now());
         context.run(Polls(feed.clone()));
-        let schema = Arc::new(SchemaCheck::new(Versions::default()));
+        let schema = Arc::new(SchemaCheck::new(Default::default(), Versions::default()));
         schema.check(&Versions::default());
         let epoch = Arc::new(Epoch::new(String::new(), None, LogState::Live));
         let rules = Arc::new(Rules {
             name: String::new(),
             keys: KeySpace::new(&()),
             schema,
-            dependencies: Dependencies::new(epoch, [(TABLE, true)].into_iter(), 0),
+            epoch,
+            floor: 0,
+            tables: [Dependency { table: TABLE, mask: 1, tags: None }].into(),
+            misses: Misses::new(&metrics, "", [].into_iter()),
             is_logged,
             bound: Duration::from_secs(60),
             is_timed: false,
@@ -144,8 +151,8 @@ impl Stage {
     }
 
     fn commit(&self, tag: i64) {
-        let epoch = &self.rules.dependencies.epoch;
-        epoch.apply(epoch.position() + 1, 0, [(TABLE, Some((tag, tag)))].into_iter());
+        let epoch = &self.rules.epoch;
+        epoch.apply(epoch.position() + 1, 0, [Change { table: TABLE, mask: 1, tag: Some(tag) }].into_iter());
     }
 }
 

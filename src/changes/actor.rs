@@ -1,6 +1,5 @@
 //! The `ChangeFeed` actor: it polls Postgres, raises the marks, and makes the schema checks.
 
-use std::collections::BTreeSet;
 use std::mem;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,7 +13,7 @@ use tracing::{info, warn};
 use super::epoch::Epoch;
 use super::feed::{Command, Feed, PATIENCE};
 use super::poll::{Cursor, Poll, Poller};
-use super::schema::{SchemaCheck, Versions};
+use super::schema::{Objects, SchemaCheck, Versions};
 use crate::clock::Moment;
 use crate::metrics::Metrics;
 use crate::postgres::{Connector, Database, Failure};
@@ -27,6 +26,7 @@ const PAUSE_WHILE_WANTED: Duration = Duration::from_millis(20);
 /// It doubles with each timeout in a row, because catching up after a long pause can be slow.
 const FIRST_DEADLINE: Duration = Duration::from_secs(1);
 const LAST_DEADLINE: Duration = Duration::from_secs(16);
+const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(500);
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 
 /// Starts the actor on the current actix system.
@@ -48,7 +48,7 @@ pub fn start_feed(connector: Arc<Connector>, database: Arc<Database>, metrics: A
         next_reconnect: Moment::EARLIEST,
         checks: Vec::new(),
         new_checks: Vec::new(),
-        objects: Rc::new([]),
+        objects: Rc::default(),
         versions: None,
         environment: None,
     });
@@ -75,7 +75,7 @@ struct ChangeFeed {
     checks: Vec<Weak<SchemaCheck>>,
     /// They join the others when a poll begins, so that the poll reads their objects.
     new_checks: Vec<Weak<SchemaCheck>>,
-    objects: Rc<[Oid]>,
+    objects: Rc<(Vec<Oid>, Vec<String>)>,
     /// What `checks` were last made against.
     versions: Option<Versions>,
     environment: Option<i64>,
@@ -148,9 +148,9 @@ impl ChangeFeed {
         }
         self.checks.append(&mut self.new_checks);
         self.checks.retain(|check| check.strong_count() > 0);
-        let mut objects = BTreeSet::new();
-        self.checks.iter().filter_map(Weak::upgrade).for_each(|check| objects.extend(check.objects()));
-        self.objects = objects.into_iter().collect();
+        let mut objects = Objects::default();
+        self.checks.iter().filter_map(Weak::upgrade).for_each(|check| objects.extend(&check.objects));
+        self.objects = objects.to_parameters().into();
         self.versions = None;
     }
 
@@ -161,7 +161,9 @@ impl ChangeFeed {
         self.feed.clock_offset[1].store(server_time - sent.0, SeqCst);
         self.round_trips = [sent.elapsed(), self.round_trips[0], self.round_trips[1]];
         let quickest = self.round_trips.into_iter().min().unwrap_or_default();
-        self.feed.round_trip.store(quickest.as_micros() as u64, SeqCst);
+        // A slower poll is late however usual that is, since a direct query may well be quicker.
+        let is_bearable = quickest < LONGEST_ROUND_TRIP.min(self.database.timeout / 10);
+        self.feed.round_trip.store(if is_bearable { quickest.as_micros() as u64 } else { 0 }, SeqCst);
 
         // Before a new epoch begins, since a check that holds then holds for that epoch too.
         if let Some(versions) = versions.filter(|versions| Some(versions) != self.versions.as_ref()) {

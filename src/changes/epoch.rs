@@ -1,16 +1,11 @@
-//! For each table and watched value, the position at which it last changed.
+//! One unbroken stretch of a database's change log, and what has changed in it.
 
-use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 
-use parking_lot::Mutex;
-use tokio_postgres::types::Oid;
+use parking_lot::RwLock;
 
+use super::marks::{Change, Dependency, Marks};
 use crate::clock::{AtomicMoment, Moment};
-
-/// Values that share a slot invalidate each other, which costs a miss and nothing else.
-const VALUE_SLOTS: usize = 1 << 18;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum LogState {
@@ -54,16 +49,12 @@ impl LogState {
     }
 }
 
-/// The hashes of the watched values that an entry depends on. `None` means every row.
-pub type Tags = Option<Box<[i64]>>;
-
-/// One log row: the table, and the watched value before and after, or `None` for every row.
-pub type Change = (Oid, Option<(i64, i64)>);
-
-#[derive(Default)]
-struct TableMarks {
-    any: AtomicI64,
-    all: AtomicI64,
+/// Why an entry is no longer fresh.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Changed {
+    Table(i32),
+    /// The log has been pruned past it.
+    Unknown,
 }
 
 /// A stretch of one database's history in which no log row was lost. Positions from two epochs
@@ -79,13 +70,11 @@ pub struct Epoch {
     position: AtomicI64,
     floor: AtomicI64,
     distrusted_at: AtomicMoment,
-    tables: Mutex<HashMap<Oid, Arc<TableMarks>>>,
-    values: Box<[AtomicI64]>,
+    marks: RwLock<Marks>,
 }
 
 impl Epoch {
     pub fn new(server: String, id: Option<String>, log: LogState) -> Self {
-        let slots = if log == LogState::Live { VALUE_SLOTS } else { 1 };
         Self {
             server,
             id,
@@ -95,8 +84,7 @@ impl Epoch {
             position: AtomicI64::new(0),
             floor: AtomicI64::new(0),
             distrusted_at: AtomicMoment::new(Moment::EARLIEST),
-            tables: Mutex::default(),
-            values: (0..slots).map(|_| AtomicI64::new(0)).collect(),
+            marks: RwLock::default(),
         }
     }
 
@@ -110,16 +98,11 @@ impl Epoch {
         if self.position() < horizon {
             self.floor.fetch_max(horizon, SeqCst);
         }
-        let mut tables = self.tables.lock();
-        for (table, values) in changes {
-            let marks = tables.entry(table).or_default();
-            marks.any.store(position, SeqCst);
-            match values {
-                Some(values) => {
-                    <[i64; 2]>::from(values).iter().for_each(|&tag| self.slot(tag).store(position, SeqCst))
-                }
-                None => marks.all.store(position, SeqCst),
-            }
+        // In batches, so that a long poll does not hold up hits. They see at worst marks that are early.
+        let mut changes = changes.peekable();
+        while changes.peek().is_some() {
+            let mut marks = self.marks.write();
+            changes.by_ref().take(1024).for_each(|change| marks.note(position, change));
         }
         self.position.store(position, SeqCst);
     }
@@ -142,83 +125,33 @@ impl Epoch {
         self.distrusted_at.get()
     }
 
-    fn slot(&self, tag: i64) -> &AtomicI64 {
-        &self.values[tag as usize & (self.values.len() - 1)]
-    }
-}
-
-/// The marks that one route's entries are judged by.
-pub struct Dependencies {
-    pub epoch: Arc<Epoch>,
-    /// Each table, and whether only its watched values matter.
-    tables: Vec<(Arc<TableMarks>, bool)>,
-    floor: i64,
-}
-
-impl Dependencies {
-    /// Entries stamped before `floor` are stale whatever the marks say.
-    pub fn new(epoch: Arc<Epoch>, tables: impl Iterator<Item = (Oid, bool)>, floor: i64) -> Self {
-        let tables = {
-            let mut marks = epoch.tables.lock();
-            tables.map(|(table, by_value)| (marks.entry(table).or_default().clone(), by_value)).collect()
-        };
-        Self { epoch, tables, floor }
-    }
-
-    /// Whether no known commit after `stamp` touched what an entry with these tags read.
-    pub fn unchanged(&self, stamp: i64, tags: &Tags) -> bool {
-        let seen = |mark: &AtomicI64| stamp >= mark.load(SeqCst);
-        let only_other_values_changed = |tags: &[i64]| {
-            self.tables.iter().all(|(table, by_value)| seen(if *by_value { &table.all } else { &table.any }))
-                && tags.iter().all(|&tag| seen(self.epoch.slot(tag)))
-        };
-        stamp >= self.floor
-            && seen(&self.epoch.floor)
-            && (self.tables.iter().all(|(table, _)| seen(&table.any))
-                || tags.as_deref().is_some_and(only_other_values_changed))
+    /// The position up to which nothing has touched `dependencies`, given that nothing had up to `known`.
+    pub fn unchanged_until(&self, dependencies: &[Dependency], known: i64) -> Result<i64, Changed> {
+        let position = self.position();
+        if known >= position {
+            return Ok(known);
+        } else if known < self.floor.load(SeqCst) {
+            return Err(Changed::Unknown);
+        }
+        let marks = self.marks.read();
+        dependencies
+            .iter()
+            .find(|it| marks.has_changed(it, known))
+            .map_or(Ok(position), |it| Err(Changed::Table(it.table)))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
-
-    fn epoch() -> Arc<Epoch> {
-        Arc::new(Epoch::new(String::new(), None, LogState::Live))
-    }
 
     #[test]
     fn falling_behind_the_horizon_raises_the_floor() {
-        let epoch = epoch();
-        let dependencies = Dependencies::new(epoch.clone(), [].into_iter(), 0);
+        let epoch = Epoch::new(String::new(), None, LogState::Live);
         epoch.apply(10, 0, [].into_iter());
         epoch.apply(20, 10, [].into_iter());
-        assert!(dependencies.unchanged(5, &None));
+        assert_eq!(epoch.unchanged_until(&[], 5), Ok(20));
         epoch.apply(40, 30, [].into_iter());
-        assert!(!dependencies.unchanged(29, &None) && dependencies.unchanged(30, &None));
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn an_entry_is_stale_exactly_when_a_later_change_touches_it(
-            changes in prop::collection::vec((1..3u32, prop::option::weighted(0.9, (0..6i64, 0..6i64))), 0..8),
-            stamp in 0..9i64,
-            tag in prop::option::of(0..6i64),
-        ) {
-            let epoch = epoch();
-            let dependencies = Dependencies::new(epoch.clone(), [(1, true)].into_iter(), 0);
-            let mut touched = false;
-            for (position, (table, values)) in (1..).zip(changes) {
-                // Each table's trigger has a seed of its own.
-                let seed = (i64::from(table) - 1) * 100;
-                epoch.apply(position, 0, [(table, values.map(|(old, new)| (old + seed, new + seed)))].into_iter());
-                touched |= position > stamp && table == 1 && values.zip(tag).is_none_or(|((old, new), tag)| tag == old || tag == new);
-            }
-            prop_assert_eq!(dependencies.unchanged(stamp, &tag.map(|tag| [tag].into())), !touched);
-        }
+        assert_eq!([29, 30].map(|known| epoch.unchanged_until(&[], known)), [Err(Changed::Unknown), Ok(40)]);
     }
 }

@@ -14,8 +14,6 @@ use crate::clock::{AtomicMoment, Moment};
 
 /// Requests wait this long for a poll, beyond its round trips. After that the feed is late.
 pub(super) const PATIENCE: Duration = Duration::from_millis(250);
-/// A slower poll is late however usual that is, since a direct query may well be quicker.
-const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(500);
 
 /// What the actor is asked to do.
 #[derive(Message)]
@@ -90,7 +88,7 @@ impl Feed {
 
     pub async fn catch_up_within(&self, moment: Moment, arrived: Moment, patience: Duration) -> bool {
         let moment = moment.max(self.must_see.get());
-        let deadline = Moment::now().min(self.polling_since.get()) + patience;
+        let deadline = arrived.min(self.polling_since.get()) + patience;
         let wait = async {
             // The requests that arrived together ask together, and so need only one poll.
             tokio::task::yield_now().await;
@@ -113,7 +111,7 @@ impl Feed {
 
     /// A request may have to wait for the poll in flight, and then for its own.
     fn patience(&self) -> Duration {
-        PATIENCE + Duration::from_micros(self.round_trip.load(SeqCst)).min(LONGEST_ROUND_TRIP) * 2
+        PATIENCE + Duration::from_micros(self.round_trip.load(SeqCst)) * 2
     }
 
     /// Whether polls have stopped arriving, for a route with this `bound`.

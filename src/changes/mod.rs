@@ -3,15 +3,20 @@
 mod actor;
 mod epoch;
 mod feed;
+mod marks;
+pub mod mask;
 mod poll;
 mod schema;
 mod upkeep;
 
 pub use actor::start_feed;
-pub use epoch::{Dependencies, Epoch, LogState, Tags};
+pub use epoch::{Changed, Epoch, LogState};
 #[cfg(test)]
 pub use feed::Command;
 pub use feed::Feed;
+#[cfg(test)]
+pub use marks::Change;
+pub use marks::Dependency;
 pub use poll::installed_version;
-pub use schema::{SchemaCheck, Versions};
+pub use schema::{Objects, SchemaCheck, Versions};
 pub use upkeep::keep_up;

@@ -6,7 +6,8 @@ use std::time::Duration;
 use tokio_postgres::types::{Oid, ToSql, Type};
 use tokio_postgres::{Client, Error, Row, Statement};
 
-use super::epoch::{Change, LogState};
+use super::epoch::LogState;
+use super::marks::Change;
 use super::schema::Versions;
 use crate::clock::Moment;
 use crate::postgres::{Connector, Failure, Query, SERVER, Session, pipelined};
@@ -90,17 +91,17 @@ impl Poller {
         let unprepared = |from: &str| {
             let sql = format!(
                 "select {SERVER}, date_part('epoch', clock_timestamp()), polled.*, \
-                   case when $4 or (polled.epoch, polled.snapshot) is distinct from ($2, $3) then {} end as versions \
+                   case when $5 or (polled.epoch, polled.snapshot) is distinct from ($3, $4) then {} end as versions \
                  from {from} as polled",
                 Versions::SQL
             );
-            let types = vec![Type::OID_ARRAY, Type::TEXT, Type::TEXT, Type::BOOL];
+            let types = vec![Type::OID_ARRAY, Type::TEXT_ARRAY, Type::TEXT, Type::TEXT, Type::BOOL];
             Prepared { query: Query { sql, types }, statement: None }
         };
         Ok(Self {
             session,
             begin,
-            with_log: unprepared("larder.read_changes($2, $3)"),
+            with_log: unprepared("larder.read_changes($3, $4)"),
             without_log: unprepared(&format!(
                 "(select null::text as epoch, pg_current_snapshot()::text as snapshot, {} as version)",
                 version("current_user")
@@ -111,16 +112,16 @@ impl Poller {
         })
     }
 
-    /// Reads the log after `since`, and the versions of `objects` if anything was committed or
+    /// Reads the log after `since`, and the versions of these objects if anything was committed or
     /// if `objects_are_new`.
     pub async fn poll(
         &mut self,
         since: &Cursor,
-        objects: &[Oid],
+        (oids, names): &(Vec<Oid>, Vec<String>),
         objects_are_new: bool,
     ) -> Result<Poll, Failure> {
         let reads_catalog = objects_are_new || Moment::now() >= self.catalog_due;
-        let poll = self.read(&[&objects, &since.epoch, &since.snapshot, &reads_catalog]).await?;
+        let poll = self.read(&[&oids, &names, &since.epoch, &since.snapshot, &reads_catalog]).await?;
         if poll.versions.is_some() {
             self.catalog_due = Moment::now() + CATALOG_INTERVAL;
         }
@@ -199,11 +200,14 @@ impl Poll {
         poll.cursor.epoch = row.try_get("epoch")?;
         poll.position = row.try_get("position")?;
         poll.horizon = row.try_get::<_, Option<i64>>("horizon")?.unwrap_or_default();
-        if let Some(tables) = row.try_get::<_, Option<Vec<Oid>>>("relids")? {
-            let old: Vec<Option<i64>> = row.try_get("old_tags")?;
-            let new: Vec<Option<i64>> = row.try_get("new_tags")?;
-            let values = old.into_iter().zip(new).map(|(old, new)| old.zip(new));
-            poll.changes = tables.into_iter().zip(values).collect();
+        if let Some(tables) = row.try_get::<_, Option<Vec<i32>>>("table_ids")? {
+            let (masks, tags): (Vec<i64>, Vec<Option<i64>>) = (row.try_get("masks")?, row.try_get("tags")?);
+            poll.changes = tables
+                .into_iter()
+                .zip(masks)
+                .zip(tags)
+                .map(|((table, mask), tag)| Change { table, mask, tag })
+                .collect();
         }
         Ok(poll)
     }

@@ -1,6 +1,5 @@
 //! `larder check`, `install` and `uninstall`.
 
-use std::collections::BTreeSet;
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 
@@ -8,9 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
 use crate::changes::{LogState, installed_version};
-use crate::endpoint::{Caching, Definition, all_watches, needed_triggers};
+use crate::endpoint::{Caching, Definition, needed_triggers};
 use crate::inspect::{Declaration, Inspection, inspect};
-use crate::install::{self, Trigger};
+use crate::install::{self, Installation};
 use crate::postgres::Connector;
 use crate::routes::{Diagnostics, RouteFile, read_folder, verify};
 use crate::settings::given;
@@ -56,6 +55,10 @@ pub struct InstallOptions {
     /// Print the SQL for a migration tool, and change nothing
     #[arg(long)]
     print: bool,
+
+    /// Also narrow or drop triggers to what these routes need
+    #[arg(long)]
+    prune: bool,
 }
 
 type Checked = Vec<(RouteFile, Definition, Inspection)>;
@@ -96,17 +99,21 @@ impl Target {
         Ok((checked, diagnostics))
     }
 
-    /// The triggers that the routes need.
-    async fn triggers(&self) -> Result<BTreeSet<Trigger>> {
+    /// What the routes need.
+    async fn installation(&self, prunes: bool) -> Result<Installation<'_>> {
         let (checked, diagnostics) = self.inspect().await?;
         ensure!(diagnostics.is_empty(), diagnostics);
-        Ok(needed_triggers(checked.iter().map(|(_, definition, inspection)| (definition, inspection))))
+        let mut installation = Installation::new(self.role.as_deref(), prunes);
+        installation.extend(
+            checked.iter().flat_map(|(_, definition, inspection)| needed_triggers(definition, inspection)),
+        );
+        Ok(installation)
     }
 
-    pub async fn install(&self) -> Result<()> {
-        let triggers = self.triggers().await?;
+    pub async fn install(&self, prunes: bool) -> Result<()> {
+        let installation = self.installation(prunes).await?;
         let session = self.connection.connector()?.session(None).await.context(UNREACHABLE)?;
-        install::install(&session, &triggers, self.role.as_deref()).await
+        installation.run(&session).await
     }
 
     /// Prints how each route is cached, and returns how many ask to be and are not.
@@ -134,10 +141,14 @@ impl Target {
                 file.path,
                 file.audience()
             )?;
-            let lacks_triggers =
-                log != LogState::Live || inspection.tables.iter().any(|table| !table.is_logged);
-            if lacks_triggers && !inspection.tables.is_empty() && caching.is_possible() {
-                writeln!(stdout(), "    after install it watches {}", all_watches(definition, inspection))?;
+            for read in inspection.derived.reads.iter().filter(|_| caching.is_possible()) {
+                writeln!(stdout(), "    {}", read.describe())?;
+                read.advice
+                    .iter()
+                    .try_for_each(|advice| writeln!(stdout(), "        to narrow it: {advice}"))?;
+                if read.watched.as_ref().is_ok_and(|watched| watched.lacks_a_key) {
+                    writeln!(stdout(), "        any row for now: run `larder install`")?;
+                }
             }
             inspection.notes.iter().try_for_each(|note| writeln!(stdout(), "    note: {note}"))?;
         }
@@ -152,15 +163,11 @@ pub async fn check(CheckOptions { target, strict }: CheckOptions) -> Result<()> 
     Ok(())
 }
 
-pub async fn install(InstallOptions { target, print }: InstallOptions) -> Result<()> {
+pub async fn install(InstallOptions { target, print, prune }: InstallOptions) -> Result<()> {
     if print {
-        return Ok(write!(
-            stdout(),
-            "{}",
-            install::script(&target.triggers().await?, target.role.as_deref())
-        )?);
+        return Ok(write!(stdout(), "{}", target.installation(prune).await?.script())?);
     }
-    target.install().await?;
+    target.install(prune).await?;
     target.report().await.map(drop)
 }
 

@@ -68,7 +68,7 @@ pub async fn run(Options { dir, data, mut settings }: Options) -> Result<()> {
     let service = Service::start(&settings).await?;
     let target = Target { routes, role: None, connection: Connection { database_url: Some(postgres.url()) } };
     let load = async || {
-        target.install().await?;
+        target.install(false).await?;
         service.load_routes(service.read_routes(&target.routes)?).await
     };
     let mut saved = fingerprint(&target.routes);

@@ -107,7 +107,7 @@ impl Endpoint {
 
     pub(super) fn problem(&self, input: &Input<'_>, failure: &Failure) -> Problem {
         let (definition, inspection) = (&self.0.definition, &input.plan.inspection);
-        let parameters: Vec<_> = (definition.parameters.iter().zip(input.values))
+        let parameters: Vec<_> = (definition.declaration.parameters.iter().zip(input.values))
             .zip(inspection.parameters.iter().zip(&inspection.uses))
             .map(|((name, value), (kind, &uses))| Parameter { name, kind, uses, value: value.0.as_deref() })
             .collect();

@@ -85,9 +85,8 @@ impl EndpointBuilder {
     /// or if another endpoint has the same name.
     pub async fn build(self) -> Result<Endpoint, Error> {
         let Self { planner, name, policy, mut tables, watches } = self;
-        let mut declaration = Declaration::default();
+        let mut declaration = Declaration { wants_cache: true, ..Declaration::default() };
         let whole = tables.clone();
-        let mut parameters = Vec::new();
         for (column, part) in watches {
             let (table, column) =
                 column.rsplit_once('.').with_context(|| format!("{name}: `{column}` is not table.column"))?;
@@ -98,9 +97,9 @@ impl EndpointBuilder {
             declaration.watches.push(Watch {
                 table: table.to_owned(),
                 column: column.to_owned(),
-                parameter: parameters.len(),
+                parameter: declaration.parameters.len(),
             });
-            parameters.push(part);
+            declaration.parameters.push(part);
         }
         tables.sort();
         tables.dedup();
@@ -115,13 +114,8 @@ impl EndpointBuilder {
             );
         }
         declaration.reads = Some(tables);
-        let endpoint = planner.declare(Definition {
-            method: Method::GET,
-            pattern: name.clone(),
-            policy,
-            declaration,
-            parameters,
-        });
+        let endpoint =
+            planner.declare(Definition { method: Method::GET, pattern: name.clone(), policy, declaration });
         let errors = planner.adopt(std::slice::from_ref(&endpoint)).await.context(name.clone())?;
         match errors.into_iter().flatten().next() {
             Some(error) => Err(anyhow!("{name}: {error}").into()),

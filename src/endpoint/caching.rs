@@ -1,12 +1,11 @@
 //! Whether an endpoint is cached, and what that needs.
 
-use std::collections::BTreeSet;
 use std::fmt;
 
 use super::definition::Definition;
 use super::statement::Statement;
 use crate::changes::LogState;
-use crate::inspect::{Inspection, TableUse};
+use crate::inspect::Inspection;
 use crate::install::Trigger;
 
 /// Whether an endpoint is cached, and if not, why.
@@ -19,7 +18,6 @@ pub enum Caching {
     Unlogged(String),
     /// `timed` says why entries also expire by `@fresh-within`.
     Cached {
-        watches: String,
         timed: Option<String>,
     },
 }
@@ -35,16 +33,19 @@ impl Caching {
     }
 
     pub fn new(definition: &Definition, inspection: &Inspection, log: LogState) -> Self {
-        let names = |logged: bool, name: fn(&TableUse, &Definition) -> String| -> Vec<String> {
-            let tables = inspection.tables.iter().filter(|table| is_followed(table, log) == logged);
-            tables.map(|table| name(table, definition)).collect()
-        };
-        let unlogged = names(false, |table, _| table.name.clone()).join(", ");
+        let mut untriggered: Vec<&str> = inspection
+            .derived
+            .reads
+            .iter()
+            .filter_map(|it| it.watched.as_ref().err())
+            .map(String::as_str)
+            .collect();
+        untriggered.sort_unstable();
+        untriggered.dedup();
         let unlogged = log.trouble().or_else(|| {
-            (!unlogged.is_empty()).then(|| format!("{unlogged} has no working trigger; run `larder install`"))
+            (!untriggered.is_empty()).then(|| format!("{}; run `larder install`", untriggered.join(", ")))
         });
         let unwatchable = (!inspection.unwatchable.is_empty()).then(|| inspection.unwatchable.join("; "));
-        let watches = names(true, describe).join(", ");
         let allows_age = definition.policy.fresh_within.is_some_and(|bound| !bound.is_zero());
         match (unwatchable, unlogged) {
             _ if !definition.wants_cache() || !Statement::can_be_cached(definition, inspection) => Self::Off,
@@ -52,38 +53,15 @@ impl Caching {
             // Time must not stand in while the log is only waiting, or a route that always shows its
             // instance's own writes would briefly stop doing so.
             (_, Some(reason)) if !allows_age || log == LogState::Waiting => Self::Unlogged(reason),
-            (unwatchable, unlogged) => Self::Cached { watches, timed: unwatchable.or(unlogged) },
+            (unwatchable, unlogged) => Self::Cached { timed: unwatchable.or(unlogged) },
         }
     }
 }
 
-/// The triggers that let these endpoints be cached.
-pub fn needed_triggers<'a>(
-    endpoints: impl Iterator<Item = (&'a Definition, &'a Inspection)>,
-) -> BTreeSet<Trigger> {
-    endpoints
-        .filter(|(definition, inspection)| Caching::new(definition, inspection, LogState::Live).is_possible())
-        .flat_map(|(_, inspection)| &inspection.tables)
-        .flat_map(TableUse::triggers)
-        .collect()
-}
-
-/// What the endpoint watches once all of its triggers are there.
-pub fn all_watches(definition: &Definition, inspection: &Inspection) -> String {
-    inspection.tables.iter().map(|table| describe(table, definition)).collect::<Vec<_>>().join(", ")
-}
-
-pub fn is_followed(table: &TableUse, log: LogState) -> bool {
-    table.is_logged && log == LogState::Live
-}
-
-fn describe(table: &TableUse, definition: &Definition) -> String {
-    let watches: Vec<String> = table
-        .watches
-        .iter()
-        .map(|watch| format!("{}.{} = :{}", table.name, watch.column, definition.parameters[watch.parameter]))
-        .collect();
-    if watches.is_empty() { format!("all of {}", table.name) } else { watches.join(", ") }
+/// The triggers that let an endpoint be cached.
+pub fn needed_triggers(definition: &Definition, inspection: &Inspection) -> Vec<Trigger> {
+    let is_possible = Caching::new(definition, inspection, LogState::Live).is_possible();
+    inspection.derived.reads.iter().filter(|_| is_possible).map(|read| read.trigger.clone()).collect()
 }
 
 impl fmt::Display for Caching {
@@ -94,13 +72,8 @@ impl fmt::Display for Caching {
                 write!(formatter, "not cached: {reason}. `@fresh-within 60s` would cache it by time")
             }
             Self::Unlogged(reason) => write!(formatter, "not cached: {reason}"),
-            Self::Cached { watches, timed } => {
-                match timed {
-                    Some(reason) => write!(formatter, "cached by time, as {reason}")?,
-                    None => write!(formatter, "cached")?,
-                }
-                write!(formatter, "; watches {}", if watches.is_empty() { "no table" } else { watches })
-            }
+            Self::Cached { timed: Some(reason) } => write!(formatter, "cached by time, as {reason}"),
+            Self::Cached { timed: None } => write!(formatter, "cached"),
         }
     }
 }

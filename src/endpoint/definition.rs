@@ -25,8 +25,6 @@ pub struct Definition {
     pub pattern: String,
     pub policy: Policy,
     pub declaration: Declaration,
-    /// The names of the statement's parameters, in order.
-    pub parameters: Vec<String>,
 }
 
 impl Definition {
@@ -35,6 +33,6 @@ impl Definition {
     }
 
     pub fn wants_cache(&self) -> bool {
-        self.is_read() && self.policy.cache.unwrap_or(self.policy.is_public)
+        self.declaration.wants_cache
     }
 }

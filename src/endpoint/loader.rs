@@ -109,7 +109,7 @@ impl Endpoint {
         } else if definition.policy.is_public && key.caller.is_some() {
             Err("a public endpoint was given a key with a caller".to_owned())
         } else {
-            key.take_values(&definition.parameters)
+            key.take_values(&definition.declaration.parameters)
         };
         let values = match values {
             Ok(values) => values,
@@ -123,7 +123,7 @@ impl Endpoint {
         };
         let (caller, mut load) = (key.caller.as_deref(), Some(load));
         let mut source = |plan: &_| {
-            let watched = values[..definition.parameters.len()].to_vec();
+            let watched = values[..definition.declaration.parameters.len()].to_vec();
             self.source(plan, Loader { watched, load: load.take().expect("a hit ends the request") })
         };
         if let Some(plan) = &*self.plan()
@@ -168,6 +168,10 @@ impl<T: Serialize, F: AsyncFn(&Client) -> Result<Option<T>, LoadError> + 'static
         };
         let output = work.await;
         connection.roll_back_after(async { output }).await
+    }
+
+    fn values(&self) -> &[Text] {
+        &self.watched
     }
 }
 

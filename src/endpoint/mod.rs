@@ -17,7 +17,7 @@ mod statement;
 
 pub use self::answer::Input;
 pub use self::builder::EndpointBuilder;
-pub use self::caching::{Caching, all_watches, needed_triggers};
+pub use self::caching::{Caching, needed_triggers};
 pub use self::definition::{Definition, Policy};
 pub use self::loader::{Key, LoadError};
 pub use self::meter::Meter;

@@ -6,13 +6,14 @@ use std::time::Duration;
 use actix_web::http::StatusCode;
 use serde::Serialize;
 
-use super::caching::{Caching, is_followed};
+use super::caching::Caching;
 use super::definition::Definition;
-use super::statement::Statement;
-use crate::cache::{KeySpace, Rules, Trust};
-use crate::changes::{Dependencies, Epoch, LogState, SchemaCheck, Versions};
+use super::statement::{Extras, Statement};
+use crate::cache::{KeySpace, Misses, Rules, Trust};
+use crate::changes::{Dependency, Epoch, LogState, SchemaCheck, Versions};
 use crate::clock::Moment;
 use crate::inspect::Inspection;
+use crate::metrics::Metrics;
 
 /// How far behind Postgres an answer may be, unless its endpoint says otherwise.
 const DEFAULT_BOUND: Duration = Duration::from_millis(100);
@@ -26,6 +27,8 @@ pub struct Plan {
     /// Present if it is cached, or would be after `install`.
     pub(super) rules: Option<Arc<Rules>>,
     pub(super) statement: Statement,
+    /// The statement without its tags, for when those fail, and the tags without the statement.
+    pub(super) halves: Option<[Statement; 2]>,
 }
 
 /// Everything but a request that decides what an entry holds and how it is judged.
@@ -39,8 +42,8 @@ struct Identity<'a> {
     producer: &'a str,
     is_object: bool,
     is_timed: bool,
-    tables: &'a [(u32, bool)],
-    tags: &'a [&'a str],
+    /// The table and the mask of each dependency, and the SQL for its tags.
+    reads: Vec<(i32, i64, Option<&'a str>)>,
 }
 
 impl Plan {
@@ -52,18 +55,14 @@ impl Plan {
         epoch: Arc<Epoch>,
         floor: i64,
         trust: &Arc<Trust>,
+        metrics: &Metrics,
     ) -> Self {
         let (policy, caching) = (&definition.policy, Caching::new(definition, &inspection, epoch.log));
-        let followed = || inspection.tables.iter().filter(|table| is_followed(table, epoch.log));
-        let tags: Vec<&str> = followed()
-            .flat_map(|table| &table.watches)
-            .flat_map(|watch| &watch.tags)
-            .map(String::as_str)
-            .collect();
-        let statement = Statement::new(definition, &inspection, caching.is_cached().then_some(&tags));
-        let tables: Vec<(u32, bool)> = followed()
-            .flat_map(|table| table.members.iter().map(|&member| (member, !table.watches.is_empty())))
-            .collect();
+        let watched = || inspection.derived.watched();
+        let has_tags = caching.is_cached() && watched().any(|(_, it)| it.tags.is_some());
+        let statement = |extras| Statement::new(definition, &inspection, extras);
+        let halves = has_tags.then(|| [Extras::Server, Extras::OnlyTags].map(statement));
+        let statement = statement(if caching.is_cached() { Extras::ServerAndTags } else { Extras::Nothing });
         let is_timed = matches!(caching, Caching::Cached { timed: Some(_), .. });
         let identity = Identity {
             server: &epoch.server,
@@ -73,8 +72,7 @@ impl Plan {
             producer: definition.declaration.sql.as_ref().unwrap_or(&definition.pattern),
             is_object: policy.one.is_some(),
             is_timed,
-            tables: &tables,
-            tags: &tags,
+            reads: watched().map(|(_, it)| (it.id, it.mask, it.tags.as_deref())).collect(),
         };
         let default_stale =
             Duration::from_secs(policy.max_age.filter(|_| policy.is_public).unwrap_or(0).into());
@@ -83,7 +81,16 @@ impl Plan {
                 name: definition.pattern.clone(),
                 keys: KeySpace::new(&identity),
                 schema: schema.clone(),
-                dependencies: Dependencies::new(epoch.clone(), tables.iter().copied(), floor),
+                epoch: epoch.clone(),
+                floor,
+                tables: watched()
+                    .map(|(_, it)| Dependency { table: it.id, mask: it.mask, tags: None })
+                    .collect(),
+                misses: Misses::new(
+                    metrics,
+                    &definition.pattern,
+                    watched().map(|(read, it)| (it.id, &*read.table)),
+                ),
                 is_logged: caching.is_cached(),
                 bound: policy.fresh_within.unwrap_or(DEFAULT_BOUND),
                 is_timed,
@@ -93,7 +100,16 @@ impl Plan {
             })
         });
         let usual = if statement.has_answer() { StatusCode::OK } else { StatusCode::NO_CONTENT };
-        Self { status: policy.status.unwrap_or(usual), inspection, caching, schema, epoch, rules, statement }
+        Self {
+            status: policy.status.unwrap_or(usual),
+            inspection,
+            caching,
+            schema,
+            epoch,
+            rules,
+            statement,
+            halves,
+        }
     }
 
     pub(super) fn is_outdated(&self) -> bool {

@@ -128,7 +128,10 @@ impl Planner {
             && let Some(epoch) = self.feed.epoch()
         {
             let (State { definition, trust, .. }, inspection) = (&*endpoint.0, old.inspection.clone());
-            publish(endpoint, Plan::new(definition, inspection, old.schema.clone(), epoch, 0, trust));
+            publish(
+                endpoint,
+                Plan::new(definition, inspection, old.schema.clone(), epoch, 0, trust, &self.metrics),
+            );
         }
     }
 
@@ -140,8 +143,13 @@ impl Planner {
         for (endpoint, inspection) in
             endpoints.iter().zip(inspect(&self.database.connector, None, &declarations).await?)
         {
-            let sound = inspection
-                .map(|it| inspected.push((endpoint, Arc::new(SchemaCheck::new(it.versions.clone())), it)));
+            let sound = inspection.map(|it| {
+                inspected.push((
+                    endpoint,
+                    Arc::new(SchemaCheck::new(it.objects.clone(), it.versions.clone())),
+                    it,
+                ))
+            });
             errors.push(sound.err());
         }
         self.feed.register(inspected.iter().map(|(_, schema, _)| Arc::downgrade(schema)).collect()).await;
@@ -158,7 +166,10 @@ impl Planner {
             let is_after_ddl = endpoint.plan().as_ref().is_some_and(|old| Arc::ptr_eq(&old.epoch, &epoch));
             let floor = if is_after_ddl { epoch.position() } else { 0 };
             let State { definition, trust, .. } = &*endpoint.0;
-            publish(endpoint, Plan::new(definition, inspection.into(), schema, epoch.clone(), floor, trust));
+            publish(
+                endpoint,
+                Plan::new(definition, inspection.into(), schema, epoch.clone(), floor, trust, &self.metrics),
+            );
         }
         Ok(errors)
     }
@@ -194,7 +205,7 @@ mod tests {
     use crate::engine::Engine;
     use crate::local::Postgres;
     use crate::settings::Settings;
-    use crate::{endpoint::EndpointBuilder, endpoint::needed_triggers, eventually, install};
+    use crate::{endpoint::EndpointBuilder, endpoint::needed_triggers, eventually, install::Installation};
 
     #[tokio::test]
     async fn only_a_change_to_its_own_schema_has_an_endpoint_inspected_again() {
@@ -216,12 +227,14 @@ mod tests {
 
         let first = plans();
         assert!(matches!(first[0].caching, Caching::Unlogged(_)));
-        let triggers = needed_triggers(
-            endpoints.iter().zip(&first).map(|(it, plan)| (it.definition(), &*plan.inspection)),
-        );
-        assert_eq!(after(&format!("begin; {} commit", install::script(&triggers, None))).await, [true, true]);
+        let mut installation = Installation::default();
+        endpoints
+            .iter()
+            .zip(&first)
+            .for_each(|(it, plan)| installation.extend(needed_triggers(it.definition(), &plan.inspection)));
+        assert_eq!(after(&format!("begin; {} commit", installation.script())).await, [true, true]);
         assert_eq!(after("alter table a add n int").await, [true, false]);
-        assert_eq!(after("truncate larder.larder_changes").await, [false, false]);
+        assert_eq!(after("delete from larder.larder_epoch").await, [false, false]);
 
         drop(endpoints);
         eventually(|| engine.planner.endpoints().is_empty()).await;

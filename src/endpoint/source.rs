@@ -11,11 +11,16 @@ use super::state::Endpoint;
 use super::statement::Output;
 use crate::body::Body;
 use crate::cache::{ErrorKind, Load, Loaded, Source, SourceError};
+use crate::changes::Dependency;
+use crate::clock::Moment;
 use crate::postgres::{Connection, Failure, Text};
 
 /// What a load does once it has a connection.
 pub trait Work: 'static {
     async fn run(&self, plan: &Plan, connection: &Connection) -> Result<Output, Failure>;
+
+    /// Those of the plan's statement.
+    fn values(&self) -> &[Text];
 }
 
 /// A route file's work: its statement, with one request's values.
@@ -25,7 +30,19 @@ impl Work for RunStatement {
     async fn run(&self, plan: &Plan, connection: &Connection) -> Result<Output, Failure> {
         // After DDL it may run code that it did not run when it was inspected.
         let is_contained = plan.inspection.is_contained && plan.schema.holds();
-        plan.statement.run(connection, &self.0, is_contained).await
+        match (plan.statement.run(connection, &self.0, is_contained).await, &plan.halves) {
+            // It may be only the tags that failed: on a value that the statement never came to use, or after DDL.
+            (Err(Failure::Rejected(error)), Some([without_tags, _]))
+                if plan.inspection.derived.can_fail || error.code().code().starts_with("42") =>
+            {
+                Box::pin(without_tags.run(connection, &self.0, is_contained)).await
+            }
+            (result, _) => result,
+        }
+    }
+
+    fn values(&self) -> &[Text] {
+        &self.0
     }
 }
 
@@ -51,17 +68,26 @@ impl<W: Work> Source for PostgresSource<W> {
         let query = async move |connection: &Connection| {
             (load.starting)();
             state.meter.queries.inc_by((!load.is_audit).into());
-            let Output { json, tags, server } = self.work.run(plan, connection).await?;
+            let Output { json, dependencies, server } = self.work.run(plan, connection).await?;
             let may_be_kept = server.as_ref() == Some(&plan.epoch.server);
             if server.is_some() && !may_be_kept {
                 state.feed.report_other_server(&plan.epoch);
             }
             // While the connection is held, so that admission also bounds the bodies that wait for compression.
-            Ok(Loaded { body: Body::ready(json, load.encoding).await, tags, may_be_kept })
+            Ok(Loaded { body: Body::ready(json, load.encoding).await, dependencies, may_be_kept })
         };
         Box::pin(
             async move { state.database.run(&state.queue, load.asked, query).await.map_err(to_source_error) },
         )
+    }
+
+    fn expected_dependencies(&self) -> LocalBoxFuture<'_, Option<Arc<[Dependency]>>> {
+        Box::pin(async {
+            let (state, [_, only_tags]) = (&*self.endpoint.0, self.plan.halves.as_ref()?);
+            let query =
+                async |connection: &Connection| only_tags.run(connection, self.work.values(), false).await;
+            Some(state.database.run(&state.queue, Moment::now(), query).await.ok()?.dependencies)
+        })
     }
 
     fn has_room(&self) -> bool {

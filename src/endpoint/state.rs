@@ -116,7 +116,10 @@ impl Endpoint {
             _ if self.0.trust.is_lost() => {
                 "not cached: the audit found a wrong answer; correct the route, and reload it".into()
             }
-            Some(plan) if !plan.is_outdated() => plan.caching.to_string(),
+            Some(plan) if !plan.is_outdated() => {
+                let reads = plan.inspection.derived.reads.iter().filter(|_| plan.caching.is_cached());
+                reads.fold(plan.caching.to_string(), |text, read| format!("{text}. {}", read.describe()))
+            }
             _ => "being read again after a change of the schema".into(),
         }
     }

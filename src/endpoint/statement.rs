@@ -1,7 +1,7 @@
 //! Wraps a statement so that Postgres returns the finished JSON, and runs it in one round trip.
 
 use std::error::Error as StdError;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use postgres_protocol::escape::escape_identifier;
@@ -9,7 +9,7 @@ use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
 use tokio_postgres::{Error, Row};
 
 use super::definition::Definition;
-use crate::changes::Tags;
+use crate::changes::Dependency;
 use crate::inspect::Inspection;
 use crate::postgres::lexer::{self, Token};
 use crate::postgres::{Access, Connection, Failure, Query, SERVER, Text};
@@ -43,7 +43,7 @@ enum Form {
 pub struct Output {
     /// `None` when there is no such thing.
     pub json: Option<Bytes>,
-    pub tags: Tags,
+    pub dependencies: Arc<[Dependency]>,
     /// The server that answered, if the endpoint is cached.
     pub server: Option<String>,
 }
@@ -53,23 +53,46 @@ pub struct Statement {
     form: Form,
     access: Access,
     reusable: bool,
+    /// What an answer depends on. Each that has tags here has a column that gives its real ones.
+    dependencies: Vec<Dependency>,
+}
+
+/// What a statement returns beside its answer.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extras {
+    Nothing,
+    /// The answer then depends on whole tables.
+    Server,
+    ServerAndTags,
+    /// The same, with no answer.
+    OnlyTags,
 }
 
 impl Statement {
-    /// `tags` is present for a cached endpoint.
-    pub fn new(definition: &Definition, inspection: &Inspection, tags: Option<&Vec<&str>>) -> Self {
+    pub fn new(definition: &Definition, inspection: &Inspection, extras: Extras) -> Self {
         let one = definition.policy.one.is_some();
         let access = if definition.is_read() { Access::Read } else { Access::Write };
-        let extras = tags.map_or(String::new(), |tags| {
-            format!(
-                ", {SERVER}, {}",
-                if tags.is_empty() { "'{}'::bigint[]".into() } else { tags.join(" || ") }
-            )
+        let (derived, has_tags) =
+            (&inspection.derived, matches!(extras, Extras::ServerAndTags | Extras::OnlyTags));
+        let (columns, from_items) = match extras {
+            Extras::Nothing => (String::new(), ""),
+            Extras::Server => (format!(", {SERVER}"), ""),
+            Extras::ServerAndTags | Extras::OnlyTags => {
+                (format!(", {SERVER}{}", derived.tag_columns()), &*derived.from_items)
+            }
+        };
+        let dependencies = derived.watched().map(|(_, watched)| Dependency {
+            table: watched.id,
+            mask: watched.mask,
+            tags: (has_tags && watched.tags.is_some()).then(Box::default),
         });
-        let (sql, form) = match &definition.declaration.sql {
-            None => (format!("select null::text{extras}"), Form::Wrapped),
+        let (sql, form) = match definition.declaration.sql.as_ref().filter(|_| extras != Extras::OnlyTags) {
+            None => (
+                format!("select null::text{columns} from (select) as larder_json{from_items}"),
+                Form::Wrapped,
+            ),
             Some(sql) if inspection.columns.is_empty() => (sql.clone(), Form::Silent),
-            Some(sql) => match wrapped(sql, one, definition.is_read(), &extras) {
+            Some(sql) => match wrapped(sql, one, definition.is_read(), [&columns, from_items]) {
                 Some(wrapped) => (wrapped, Form::Wrapped),
                 None => (sql.clone(), Form::Utility { one }),
             },
@@ -79,6 +102,7 @@ impl Statement {
             form,
             access,
             reusable: !inspection.would_freeze,
+            dependencies: dependencies.collect(),
         }
     }
 
@@ -146,7 +170,7 @@ impl Statement {
                     row.try_get::<_, Option<Raw<'_>>>(0)?.map(|json| Bytes::copy_from_slice(json.0));
                 if row.len() > 1 {
                     output.server = row.try_get(1)?;
-                    output.tags = row.try_get::<_, Vec<Option<i64>>>(2)?.into_iter().collect();
+                    output.dependencies = self.read_dependencies(row)?;
                 }
             }
             (Form::Utility { one }, _) => {
@@ -155,6 +179,21 @@ impl Statement {
             _ => {}
         }
         Ok(output)
+    }
+
+    fn read_dependencies(&self, row: &Row) -> Result<Arc<[Dependency]>, Error> {
+        let mut columns = 2..;
+        let read = |dependency: &Dependency| {
+            let column = dependency.tags.as_ref().and_then(|_| columns.next());
+            let mut tags =
+                column.map(|column| row.try_get::<_, Option<Vec<i64>>>(column)).transpose()?.flatten();
+            if let Some(tags) = &mut tags {
+                tags.sort_unstable();
+                tags.dedup();
+            }
+            Ok(Dependency { tags: tags.map(Into::into), ..*dependency })
+        };
+        self.dependencies.iter().map(read).collect()
     }
 }
 
@@ -182,8 +221,8 @@ fn split_with(sql: &str) -> Option<(String, &str)> {
     None
 }
 
-/// `extras` are further columns, each after a comma. `None` for CALL, SHOW and their kind.
-pub fn wrapped(sql: &str, one: bool, is_read: bool, extras: &str) -> Option<String> {
+/// It takes further columns and FROM items, each after a comma. `None` for CALL, SHOW and their kind.
+pub fn wrapped(sql: &str, one: bool, is_read: bool, [columns, from_items]: [&str; 2]) -> Option<String> {
     let (with, main) = split_with(sql)?;
     // It uses the row, or Postgres would evaluate it while planning.
     let fail = |reason: &str| {
@@ -199,8 +238,8 @@ pub fn wrapped(sql: &str, one: bool, is_read: bool, extras: &str) -> Option<Stri
     let none = if one && !is_read { format!("when j is null then {}", fail(NO_ROW)) } else { String::new() };
     Some(format!(
         "{with} larder_rows as (\n{main}\n)\n\
-         select case when pg_catalog.octet_length(j) > {LARGEST_RESPONSE} then {} {none} else j end{extras}\n\
-         from (select (select {json} from larder_rows) offset 0) as larder_json (j)",
+         select case when pg_catalog.octet_length(j) > {LARGEST_RESPONSE} then {} {none} else j end{columns}\n\
+         from (select (select {json} from larder_rows) offset 0) as larder_json (j){from_items}",
         fail(TOO_LARGE)
     ))
 }

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 
 use tokio_postgres::types::{Oid, Type};
 
+use super::error::Stop;
 use super::facts::texts;
-use super::tree::{Node, Value};
-use super::{Inspector, Stop};
+use super::inspector::Inspector;
+use crate::dependencies::tree::{Node, Value};
 use crate::postgres::holds_a_date;
 
 const DATE_COLUMNS: &str = "select attname::text from pg_type r join pg_attribute on attrelid = r.typrelid \
@@ -23,7 +24,7 @@ fn is_date(kind: Oid) -> bool {
 
 impl Inspector {
     pub(super) async fn date_fields(
-        &mut self,
+        &self,
         queries: &[Node],
         builtins: &HashMap<Oid, String>,
     ) -> Result<Vec<String>, Stop> {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tokio_postgres::types::{Kind, Oid, Type};
 
-use super::tree::{Node, Value, entry};
+use crate::dependencies::tree::{Node, Value, entry};
 use crate::postgres::{FIRST_USER_OID, holds_a_date};
 
 /// SQLVALUEFUNCTION numbers `current_date` to `localtimestamp(n)` first, then `current_user` and its kind.
@@ -12,13 +12,14 @@ const LAST_CLOCK_OPERATION: u32 = 8;
 const SELECT: &str = "1";
 const NEXTVAL: Oid = 1574;
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Default)]
 pub struct Facts {
-    /// One item for each time that a table or view is read.
-    pub relations: Vec<Oid>,
+    pub relations: BTreeSet<Oid>,
     pub functions: BTreeSet<Oid>,
+    /// Those of the functions that are not aggregates or window functions.
+    pub calls: BTreeSet<Oid>,
     pub operators: BTreeSet<Oid>,
-    pub user_types: BTreeSet<Oid>,
+    pub types: BTreeSet<Oid>,
     /// The sequences that it passes to `nextval`.
     pub sequences: BTreeSet<Oid>,
     /// The text in its constants, those of views and policies included.
@@ -38,37 +39,45 @@ pub struct Facts {
 impl Facts {
     pub const SAMPLE: &str = "select pg_catalog.now(), current_date, pg_catalog.count(*) from pg_catalog.pg_class where relpages = 1";
 
-    pub fn is_of_sample(&self) -> bool {
+    pub fn is_sample(queries: &[Node]) -> bool {
         const PG_CLASS: Oid = 1259;
         const NOW: Oid = 1299;
         const COUNT: Oid = 2803;
         const INT4_EQUALS: Oid = 96;
-        let expected = Self {
-            relations: vec![PG_CLASS],
-            functions: [NOW, COUNT].into(),
-            operators: [INT4_EQUALS].into(),
-            reads_the_clock: true,
-            ..Self::default()
-        };
-        *self == expected
+        let facts = Self::of(Some(queries));
+        let is_one =
+            |node: &Node| matches!(node.get("constvalue"), Value::Bytes(bytes) if bytes.starts_with(&[1, 0]));
+        facts.is_understood()
+            && facts.reads_the_clock
+            && (facts.relations, facts.functions, facts.operators)
+                == ([PG_CLASS].into(), [NOW, COUNT].into(), [INT4_EQUALS].into())
+            && queries[0].descendants().any(is_one)
     }
 
     /// `None` stands for a tree that did not arrive, or could not be read.
     pub fn of(queries: Option<&[Node]>) -> Self {
-        let mut facts = Self::default();
-        facts.add(queries);
+        let mut facts = Self { is_strange: queries.is_none(), ..Self::default() };
+        for query in queries.unwrap_or_default() {
+            if query.has("utilityStmt") {
+                facts.is_utility = true;
+            } else {
+                query.descendants().for_each(|node| facts.is_strange |= facts.take(node).is_none());
+            }
+        }
         facts
     }
 
-    pub fn add(&mut self, queries: Option<&[Node]>) {
-        self.is_strange |= queries.is_none();
-        for query in queries.unwrap_or_default() {
-            if query.has("utilityStmt") {
-                self.is_utility = true;
-            } else {
-                query.descendants().for_each(|node| self.is_strange |= self.take(node).is_none());
-            }
-        }
+    /// Adds what matters of something that it reaches.
+    pub fn absorb(&mut self, other: Self) {
+        self.relations.extend(other.relations);
+        self.texts.extend(other.texts);
+        self.is_utility |= other.is_utility;
+        self.is_strange |= other.is_strange;
+        self.writes |= other.writes;
+        self.fills_an_identity |= other.fills_an_identity;
+        self.reads_the_clock |= other.reads_the_clock;
+        self.samples |= other.samples;
+        self.parses_text |= other.parses_text;
     }
 
     pub fn is_understood(&self) -> bool {
@@ -98,6 +107,7 @@ impl Facts {
             }
             _ => {}
         }
+        self.calls.extend(node.number::<Oid>("funcid"));
         for (field, value) in node.fields() {
             match field {
                 "funcid" | "aggfnoid" | "winfnoid" => drop(self.functions.insert(value.number()?)),
@@ -106,13 +116,14 @@ impl Facts {
                 "eqop" | "sortop" => {
                     self.operators.extend(value.number().filter(|&oid: &Oid| oid >= FIRST_USER_OID))
                 }
-                _ if field.ends_with("type") || field.ends_with("typeid") => {
+                _ if field.ends_with("type") || field.ends_with("typeid") || field == "typeId" => {
                     let Some(kind) = value.number::<Oid>() else { continue };
                     let may_hold_a_date = Type::from_oid(kind)
                         .is_none_or(|kind| holds_a_date(&kind) || *kind.kind() == Kind::Pseudo);
                     self.has_date_literal |= field == "consttype" && may_hold_a_date;
                     self.parses_text |= node.kind == "COERCEVIAIO" && may_hold_a_date;
-                    self.user_types.extend((kind >= FIRST_USER_OID).then_some(kind));
+                    // Smaller numbers are kinds of join or test.
+                    self.types.extend((kind >= Type::BOOL.oid()).then_some(kind));
                 }
                 _ => {}
             }
@@ -140,8 +151,8 @@ pub fn texts(constant: &Node) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::tree::read;
     use super::*;
+    use crate::dependencies::tree::read;
 
     #[test]
     fn what_is_missing_or_unknown_is_not_understood() {

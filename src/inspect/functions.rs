@@ -1,208 +1,175 @@
-//! Judges whether the functions that a statement calls give the same answer for the same tables.
+//! Follows a function: one in SQL like a view, and any other by the names in its source.
 
-use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
 
-use std::sync::LazyLock;
+use postgres_protocol::escape::escape_identifier;
+use tokio_postgres::types::{Kind, Oid, Type};
 
-use tokio_postgres::types::{Oid, Type};
-
+use super::builtins::{parses_a_date, runs_sql, why_unsettled};
+use super::error::{Stop, unless_refused};
 use super::facts::Facts;
-use super::{Declaration, Inspection, Inspector, Stop};
-use crate::compare::Picks;
-use crate::postgres::FIRST_USER_OID;
-use crate::postgres::lexer::{self, Kind, Token};
+use super::inspector::Inspector;
+use super::reach::{Reach, Reader, Via};
+use super::source::{Name, Source, only_query};
+use crate::dependencies::catalog::Function;
+use crate::dependencies::tree::Node;
+use crate::postgres::{FIRST_USER_OID, lexer};
 
-/// Built-in functions that are STABLE only because of settings or types, both of which are part
-/// of the key. Those that end in `_` are prefixes. Any other STABLE built-in may read the clock
-/// or the catalog.
-const SETTLED: &str = "anytextcat array_to_json array_to_string concat concat_ws convert convert_from convert_to \
-    current_database current_schema current_schemas current_user date date_ enum_ extract format generate_series \
-    in_range interval_pl_timestamptz json_ jsonb_ length make_timestamptz money numeric overlaps phraseto_tsquery \
-    plainto_tsquery quote_literal quote_nullable row_to_json session_user textanycat time timestamp timestamp_ \
-    timestamptz timestamptz_ timezone to_char to_date to_json to_jsonb to_number to_timestamp to_tsquery \
-    to_tsvector ts_headline ts_match_ websearch_to_tsquery xml xml_is_well_formed";
+impl Reach<'_> {
+    /// It `is_called` by a node of the tree that has these `facts`, and not for an operator, a cast or an aggregate.
+    pub(super) async fn visit_function(
+        &mut self,
+        oid: Oid,
+        function: &Function,
+        is_called: bool,
+        facts: &Facts,
+        via: &Via,
+    ) -> Result<(), Stop> {
+        let name = &function.name;
+        let reader = Reader { name: format!("{name}()"), takes_watches: function.language != "sql" };
+        if oid < FIRST_USER_OID {
+            self.facts.parses_text |= parses_a_date(name);
+            match (why_unsettled(function), &via.function) {
+                _ if runs_sql(name) => {
+                    self.doubts
+                        .push(format!("{name}() runs dynamic SQL; list all that it can read with `@reads`"));
+                    let mut source = Source::default();
+                    facts.texts.iter().for_each(|text| source.add_words(text));
+                    self.follow_names(&source, "", Via { reader: Some(reader), ..via.clone() }).await?;
+                }
+                (Some(why), None) => self.unsettled.push(format!("{name}() {why}")),
+                (Some(why), Some(caller)) => {
+                    self.doubts.push(format!("{caller}() calls {name}(), which {why}"))
+                }
+                (None, _) => {}
+            }
+            return Ok(());
+        }
 
-/// What makes a function's answer depend on more than tables, when its source has it.
-const UNSETTLED_CALLS: &[&str] = &[
-    "age",
-    "clock_timestamp",
-    "current_setting",
-    "gen_random_uuid",
-    "now",
-    "random",
-    "statement_timestamp",
-    "timeofday",
-    "transaction_timestamp",
-];
-const UNSETTLED_WORDS: &[&str] =
-    &["current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"];
+        let mut inside = Via {
+            function: Some(name.clone()),
+            definer: function.definer.or(via.definer),
+            is_in_a_view: false,
+            ..via.clone()
+        };
+        if let Some(path) = &function.search_path {
+            inside.schemas.extend(lexer::code(path).filter_map(|schema| schema.name()));
+            inside.has_other_path = true;
+        }
+        // Its text would be parsed under its caller's path.
+        let has_known_path = !via.has_other_path || function.search_path.is_some() || function.is_parsed;
+        let may_be_walked = is_called && via.reader.is_none() && has_known_path && function.language == "sql";
+        let body = if may_be_walked { self.inspector.body(oid, function).await? } else { None };
+        let unseen = Via { reader: Some(reader), ..inside.clone() };
+        if !self.visited.insert((oid, if body.is_some() { inside.clone() } else { unseen.clone() })) {
+            return Ok(());
+        }
 
-/// What lets the order of rows decide a function's result.
-const ORDERED_WORDS: &[&str] =
-    &["array_to_string", "distinct", "fetch", "limit", "offset", "over", "string_agg"];
+        let source = Source::of(function);
+        self.objects.oids.insert(oid);
+        self.takes_an_order |= source.takes_an_order;
+        self.facts.parses_text |= source.names_a_date_type;
+        if function.volatility == 'v' {
+            self.unsettled.push(format!("{name}() is volatile; declare it STABLE if it only reads"));
+        } else if source.is_unsettled {
+            self.unsettled.push(format!("{name}() uses the clock, chance or a setting"));
+        } else if source.is_dynamic {
+            let what =
+                if function.language == "plpgsql" { "runs dynamic SQL" } else { "cannot be looked into" };
+            self.doubts.push(format!(
+                "{name}() {what}; list all that it can read with `@reads`, or say `@reads nothing`"
+            ));
+        }
+        self.pending.push((
+            Facts { functions: function.parts.iter().copied().collect(), ..Facts::default() },
+            inside.clone(),
+        ));
+        let Some(body) = body else {
+            return self.follow_names(&source, &function.source, unseen).await;
+        };
+        self.pending.push((Facts::of(Some(std::slice::from_ref(&*body))), inside.clone()));
+        self.catalog.bodies.insert(oid, body);
+        if function.search_path.is_some() {
+            self.objects.names.extend(
+                source.names.iter().filter(|it| it.is_called || it.may_be_a_table).map(|it| it.name.clone()),
+            );
+        }
+        // A default is not in the body.
+        self.follow_names(&Source::of_defaults(function), &function.defaults, unseen).await
+    }
 
-/// Whether the function `p` is known to leave nothing in the session. What a user's function is
-/// declared as proves nothing, unless an extension wrote it in C.
-pub const IS_CONTAINED: &str = "case when p.oid >= 16384 then p.provolatile = 'i' and p.prolang = 13 \
-       when p.provolatile = 'v' then p.proname in ('clock_timestamp', 'gen_random_uuid', 'random', 'uuidv4', 'uuidv7') \
-       else p.proname !~ '_to_xml' end";
-
-/// The functions $1, those behind the operators $2, the user's functions named $3, and those that
-/// turn the types $4 into JSON, each aggregate with its parts.
-static FUNCTIONS: LazyLock<String> = LazyLock::new(|| {
-    format!(
-        "with called (oid) as ( \
-           select unnest($1) union select oprcode::oid from pg_operator where oid = any($2) \
-           union select oid from pg_proc where proname = any($3::name[]) and oid >= 16384 \
-           union select castfunc from pg_cast where castsource = any($4) and casttarget = 'json'::regtype) \
-         select p.oid, p.proname::text, p.provolatile::text, p.pronargs, \
-           case when p.oid < 16384 or l.lanname in ('c', 'internal') then '' else \
-             concat(pg_get_expr(p.proargdefaults, 0), '; ', coalesce(pg_get_function_sqlbody(p.oid), p.prosrc)) end, \
-           {IS_CONTAINED} \
-         from pg_proc p join pg_language l on l.oid = p.prolang \
-         where p.oid = any(array(select oid from called union \
-           select unnest(array[aggtransfn, aggfinalfn])::oid from pg_aggregate \
-           where aggfnoid >= 16384 and aggfnoid in (select oid from called)))"
-    )
-});
-
-/// The relations that the names $1 stand for, each a name or a schema and a name.
-const RELATIONS: &str = "select distinct c.oid::regclass::text from unnest($1) as written, parse_ident(written) as parts \
-     join pg_class c on c.relname = parts[cardinality(parts)]::name join pg_namespace n on n.oid = c.relnamespace \
-     where c.relkind in ('r', 'p', 'v', 'm', 'f') \
-       and case cardinality(parts) when 1 then pg_table_is_visible(c.oid) else n.nspname = parts[1]::name end order by 1";
+    /// Takes each name for every table, view and function that it could stand for.
+    async fn follow_names(&mut self, source: &Source, text: &str, mut via: Via) -> Result<(), Stop> {
+        if source.names.is_empty() {
+            return Ok(());
+        }
+        via.has_any_path |= source.sets_the_search_path;
+        let mut names: Vec<&str> = source.names.iter().map(|it| it.name.as_str()).collect();
+        names.dedup();
+        let values = [(&names as _, Type::TEXT_ARRAY), (&text as _, Type::TEXT)];
+        let rows = self.inspector.ask(include_str!("../../sql/catalog/names.sql"), &values).await?;
+        let mut facts = Facts::default();
+        for row in rows.iter() {
+            let (name, kind, object, schema, is_a_role): (&str, &str, Oid, &str, bool) =
+                (row.get(0), row.get(1), row.get(2), row.get(3), row.get(4));
+            let is_on_the_path = via.schemas.iter().chain(&self.inspector.search_path).any(|it| it == schema)
+                || is_a_role
+                || via.has_any_path && schema != "information_schema";
+            let is_meant = |it: &Name| {
+                let is_here = it.qualifier.as_ref().map_or(is_on_the_path, |qualifier| qualifier == schema);
+                it.name == name
+                    && (is_here && (kind == "r" || it.is_called) || kind == "a" && it.qualifier.is_some())
+            };
+            if kind == "o" || source.names.iter().any(is_meant) {
+                if kind == "r" { &mut facts.relations } else { &mut facts.functions }.insert(object);
+            }
+        }
+        let is_builtin = |name: &str| {
+            rows.iter().any(|row| row.get::<_, &str>(0) == name && row.get::<_, Oid>(2) < FIRST_USER_OID)
+        };
+        let may_appear =
+            source.names.iter().filter(|it| (it.is_called || it.may_be_a_table) && !is_builtin(&it.name));
+        self.objects.names.extend(may_appear.map(|it| it.name.clone()));
+        self.pending.push((facts, via));
+        Ok(())
+    }
+}
 
 impl Inspector {
-    /// Adds to `facts` what the functions plainly read. Returns the names of the built-in ones.
-    pub(super) async fn judge_functions(
-        &mut self,
-        facts: &mut Facts,
-        declaration: &Declaration,
-        inspection: &mut Inspection,
-    ) -> Result<HashMap<Oid, String>, Stop> {
-        let (mut judged, mut names, mut builtins) =
-            (BTreeSet::new(), BTreeSet::<String>::new(), HashMap::new());
-        let (mut may_be_folded, mut is_constant) = (false, true);
-        // Postgres does not record what a function uses, so each round follows the names in the sources.
-        loop {
-            let (functions, operators) =
-                (Vec::from_iter(facts.functions.clone()), Vec::from_iter(facts.operators.clone()));
-            let (called, types) = (Vec::from_iter(names.clone()), Vec::from_iter(facts.user_types.clone()));
-            let values = [
-                (&functions as _, Type::OID_ARRAY),
-                (&operators as _, Type::OID_ARRAY),
-                (&called as _, Type::TEXT_ARRAY),
-                (&types as _, Type::OID_ARRAY),
-            ];
-            let rows = self.ask(&FUNCTIONS, &values).await?;
-            let new: Vec<_> = rows.iter().filter(|row| judged.insert(row.get::<_, Oid>(0))).collect();
-            if new.is_empty() {
-                inspection.would_freeze = may_be_folded && !is_constant;
-                return Ok(builtins);
-            }
-            for row in new {
-                let (oid, name, volatility, arguments): (Oid, &str, &str, i16) =
-                    (row.get(0), row.get(1), row.get(2), row.get(3));
-                let (is_builtin, source) = (oid < FIRST_USER_OID, Source::read(row.get(4)));
-                let relations = self.find_relations(&source.relations).await?;
-                let is_pure = volatility == "i" && relations.is_empty() && !source.is_unsettled;
-                may_be_folded |= volatility == "i" && !is_builtin;
-                inspection.objects.insert(oid);
-                is_constant &= is_pure || is_builtin && volatility == "s";
-                inspection.is_contained &= row.get::<_, bool>(5);
-                if source.takes_an_order {
-                    inspection.leeway.picks = Picks::Anything;
-                }
-                facts.parses_text |= source.names_a_date_type || is_builtin && parses_a_date(name);
-                builtins.extend(is_builtin.then(|| (oid, name.to_owned())));
-
-                inspection.unwatchable.extend(match volatility {
-                    "v" if is_builtin => Some(format!("{name}() is volatile")),
-                    "v" => Some(format!("{name}() is volatile; declare it STABLE if it only reads")),
-                    "s" if is_builtin && !is_settled(name, arguments) => {
-                        Some(format!("{name}() depends on more than tables"))
-                    }
-                    _ if source.is_unsettled => Some(format!("{name}() uses the clock, chance or a setting")),
-                    _ if is_builtin || is_pure || declaration.reads.is_some() => None,
-                    _ => {
-                        let guess =
-                            if relations.is_empty() { "nothing".to_owned() } else { relations.join(", ") };
-                        Some(format!("{name}() may read tables; list them, such as `-- @reads {guess}`"))
-                    }
-                });
-                names.extend(source.calls);
-                // A `@reads` line goes out of date when its function is replaced, so it is topped up.
-                for relation in relations.iter().filter(|_| declaration.reads.is_some()) {
-                    if let Ok((_, tree)) = self.parse(&format!("select * from {relation}"), &[]).await {
-                        let known = facts.relations.len();
-                        facts.add(tree.as_deref());
-                        let added = facts.relations.split_off(known);
-                        let new: Vec<Oid> =
-                            added.into_iter().filter(|it| !facts.relations.contains(it)).collect();
-                        facts.relations.extend(new);
-                    }
-                }
-            }
-        }
-    }
-
-    async fn find_relations(&mut self, names: &[String]) -> Result<Vec<String>, Stop> {
-        if names.is_empty() {
-            return Ok(Vec::new());
-        }
-        Ok(self.ask(RELATIONS, &[(&names, Type::TEXT_ARRAY)]).await?.iter().map(|row| row.get(0)).collect())
-    }
-}
-
-fn is_settled(name: &str, arguments: i16) -> bool {
-    // With one argument, age() counts from today.
-    name == "age" && arguments == 2
-        || SETTLED
-            .split(' ')
-            .any(|settled| settled == name || settled.ends_with('_') && name.starts_with(settled))
-}
-
-fn parses_a_date(builtin: &str) -> bool {
-    builtin.contains("_record") || builtin.ends_with("_in")
-}
-
-/// What a function's source shows without being parsed.
-#[derive(Debug, Default, PartialEq)]
-struct Source {
-    calls: Vec<String>,
-    /// What follows FROM or JOIN, as it is written.
-    relations: Vec<String>,
-    is_unsettled: bool,
-    takes_an_order: bool,
-    names_a_date_type: bool,
-}
-
-impl Source {
-    fn read(text: &str) -> Self {
-        let tokens: Vec<Token<'_>> = lexer::code(text).collect();
-        let is_name = |token: &Token<'_>| token.name().is_some_and(|name| !name.is_empty());
-        let mut source = Self::default();
-        for (index, token) in tokens.iter().enumerate() {
-            source.is_unsettled |= token.is(UNSETTLED_WORDS)
-                || token.kind == Kind::String && lexer::names_the_clock(token.contents());
-            source.takes_an_order |= token.is(ORDERED_WORDS);
-            source.names_a_date_type |= token.is(&["date", "time", "timestamp", "timestamptz", "timetz"]);
-            match &tokens[index + 1..] {
-                [schema, dot, name, ..]
-                    if token.is(&["from", "join"]) && dot.is(&["."]) && is_name(schema) && is_name(name) =>
-                {
-                    source.relations.push(format!("{}.{}", schema.text, name.text));
-                }
-                [name, ..] if token.is(&["from", "join"]) && is_name(name) => {
-                    source.relations.push(name.text.to_owned())
-                }
-                [open, ..] if open.is(&["("]) && is_name(token) => {
-                    source.is_unsettled |= token.is(UNSETTLED_CALLS);
-                    source.calls.extend(token.name());
-                }
-                _ => {}
-            }
-        }
-        source
+    /// The tree of a function in SQL. The arguments stand in a FROM item before the body, where a name
+    /// means what it means in the function: a column first, and else an argument.
+    async fn body(&self, oid: Oid, function: &Function) -> Result<Option<Rc<Node>>, Stop> {
+        let parse = async {
+            let Some(query) = only_query(function).filter(|_| !function.is_polymorphic) else {
+                return Ok(None);
+            };
+            let named = (1..).zip(&function.arguments).filter(|(_, (name, _))| !name.is_empty());
+            let arguments: Vec<String> =
+                named.map(|(place, (name, _))| format!("${place} as {}", escape_identifier(name))).collect();
+            let (arguments, name) = (arguments.join(", "), escape_identifier(&function.name));
+            let sql = format!(
+                "select larder_body.* from (select {arguments}) as {name}, lateral (\n{query}\n) as larder_body"
+            );
+            let types: Vec<Type> = function
+                .arguments
+                .iter()
+                .map(|&(_, kind)| Type::new(String::new(), kind, Kind::Simple, String::new()))
+                .collect();
+            let path = function.search_path.as_deref().filter(|_| !function.is_parsed);
+            let parsed = unless_refused(self.parse_under(path, &sql, &types).await)?;
+            // In the function, a FROM item's whole row comes before an argument.
+            let hides_an_argument = |body: &Node| {
+                let aliases = body
+                    .nth("rtable", 2)
+                    .into_iter()
+                    .flat_map(Node::descendants)
+                    .filter_map(|it| it.word("aliasname"));
+                aliases
+                    .map(|it| it.replace('\\', ""))
+                    .any(|alias| function.arguments.iter().any(|(name, _)| *name == alias))
+            };
+            Ok(parsed.and_then(|(_, tree)| tree?.pop()).filter(|body| !hides_an_argument(body)).map(Rc::new))
+        };
+        self.bodies.get(oid, parse).await
     }
 }

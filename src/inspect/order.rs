@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use tokio_postgres::types::{Oid, Type};
 
-use super::tree::{Node, Value, entry};
 use crate::compare::{Leeway, Picks};
+use crate::dependencies::catalog::Catalog;
+use crate::dependencies::tree::{Node, Value, entry};
 
 /// Aggregates whose result is the same in any order, but for the order of an array's elements.
 const ORDERLESS: [&str; 15] = [
@@ -27,10 +28,15 @@ const ORDERLESS: [&str; 15] = [
 ];
 
 /// A table, and the numbers of columns that no two of its rows share.
-pub type UniqueKey = (Oid, Vec<i16>);
+type UniqueKey = (Oid, Vec<i16>);
 
 /// `builtins` names the built-in functions that the queries call.
-pub fn leeway(queries: &[Node], keys: &[UniqueKey], builtins: &HashMap<Oid, String>) -> Leeway {
+pub fn leeway(queries: &[Node], catalog: &Catalog, builtins: &HashMap<Oid, String>) -> Leeway {
+    let keys = catalog
+        .tables
+        .iter()
+        .flat_map(|(&oid, table)| table.unique_keys.iter().map(move |key| (oid, key.clone())));
+    let keys = &keys.collect::<Vec<UniqueKey>>();
     let name = |node: &Node, field: &str| builtins.get(&node.number(field)?).map(String::as_str);
     let is_fold = |node: &Node| {
         let is_float =
@@ -76,7 +82,7 @@ pub fn leeway(queries: &[Node], keys: &[UniqueKey], builtins: &HashMap<Oid, Stri
 }
 
 /// Whether its LIMIT, OFFSET or DISTINCT ON may have to choose among ties.
-pub fn cuts_among_ties(query: &Node, keys: &[UniqueKey]) -> bool {
+fn cuts_among_ties(query: &Node, keys: &[UniqueKey]) -> bool {
     (query.has("limitCount") || query.has("limitOffset") || query.is("hasDistinctOn", "true"))
         && !is_total(query, &query.list("sortClause"), keys)
 }

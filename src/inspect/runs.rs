@@ -6,8 +6,10 @@ use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
+use super::declaration::{Declaration, Inspection};
+use super::error::{RouteError, Stop};
 use super::facts::Facts;
-use super::{Declaration, Inspection, Inspector, RouteError, Stop};
+use super::inspector::Inspector;
 use crate::postgres::base_type;
 use crate::postgres::lexer::{self, Kind, Token};
 
@@ -25,7 +27,7 @@ const CLOSED_SEQUENCES: &str = "select oid::regclass::text from unnest($1) as oi
 
 impl Inspector {
     pub(super) async fn check_that_it_runs(
-        &mut self,
+        &self,
         sql: &str,
         declaration: &Declaration,
         facts: &Facts,
@@ -56,7 +58,7 @@ impl Inspector {
         }
     }
 
-    async fn check_utility(&mut self, sql: &str, inspection: &mut Inspection) -> Result<(), Stop> {
+    async fn check_utility(&self, sql: &str, inspection: &mut Inspection) -> Result<(), Stop> {
         let tokens: Vec<Token<'_>> = lexer::code(sql).collect();
         inspection.writes = !tokens[0].is(&["show", "explain", "call", "do"]);
         inspection.needs_no_transaction = cannot_be_in_a_transaction(&tokens);

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tokio_postgres::types::{Oid, Type};
 
 use super::dates::parses_a_date;
-use super::tree::Node;
+use crate::dependencies::tree::Node;
 use crate::postgres::Uses;
 
 /// Built-in functions that pass text on, and cannot fail.
@@ -91,8 +91,8 @@ impl Walk<'_> {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AsText {
     Never,
-    /// By a cast, or by joining it to text.
-    Openly,
+    /// By a cast, by joining it to text, or somewhere after it has passed through an expression.
+    Perhaps,
     Silently,
 }
 
@@ -103,39 +103,18 @@ pub fn as_text(queries: &[Node], index: usize) -> AsText {
             || node.kind == "COALESCEEXPR" && node.list("args").iter().any(|it| is_parameter(it, index))
     }
     let how = |node: &Node| match node.kind {
-        // `insert ... select :body` converts a column of the SELECT.
-        "QUERY" if converts_selected(node, |value| is_parameter(value, index)) => AsText::Silently,
         _ if !["arg", "args"].iter().flat_map(|field| node.list(field)).any(|it| is_parameter(it, index)) => {
-            AsText::Never
+            if node.kind == "COERCEVIAIO" && node.is("coerceformat", IMPLICIT_CAST) {
+                AsText::Perhaps
+            } else {
+                AsText::Never
+            }
         }
         "COERCEVIAIO" if node.number("resulttype") == Some(Type::JSON.oid()) => AsText::Never,
         "COERCEVIAIO" if node.is("coerceformat", IMPLICIT_CAST) => AsText::Silently,
-        "COERCEVIAIO" => AsText::Openly,
-        _ if node.number("opfuncid").is_some_and(|it| JOINS_TEXT.contains(&it)) => AsText::Openly,
+        "COERCEVIAIO" => AsText::Perhaps,
+        _ if node.number("opfuncid").is_some_and(|it| JOINS_TEXT.contains(&it)) => AsText::Perhaps,
         _ => AsText::Never,
     };
     queries.iter().flat_map(Node::descendants).map(how).max().unwrap_or(AsText::Never)
-}
-
-fn converts_selected(query: &Node, is_wanted: impl Fn(&Node) -> bool) -> bool {
-    let selected = |target: &Node| {
-        let cast = target
-            .child("expr")?
-            .descendants()
-            .find(|it| it.kind == "COERCEVIAIO" && it.is("coerceformat", IMPLICIT_CAST))?;
-        let column = cast.child("arg").filter(|_| cast.number("resulttype") != Some(Type::JSON.oid()))?;
-        let source = *query.list("rtable").get(column.number::<usize>("varno")?.checked_sub(1)?)?;
-        let place = column.number::<usize>("varattno")?.checked_sub(1)?;
-        match source.child("subquery") {
-            Some(select) => Some(is_wanted(select.list("targetList").get(place)?.child("expr")?)),
-            None => Some(
-                source
-                    .get("values_lists")
-                    .items()
-                    .iter()
-                    .any(|row| row.nodes().get(place).is_some_and(|it| is_wanted(it))),
-            ),
-        }
-    };
-    query.list("targetList").into_iter().any(|target| selected(target) == Some(true))
 }

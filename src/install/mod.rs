@@ -1,9 +1,9 @@
 //! Creates and removes the `larder` schema and its triggers, without making other writers queue.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use tokio::time::sleep;
 use tokio_postgres::error::SqlState;
@@ -31,26 +31,112 @@ const LOCK_TIMEOUT: &str = "set local lock_timeout = '10ms'";
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
 
-/// A table whose changes must be logged. Those with a column sort first, because any trigger
-/// also serves routes that depend on the whole table.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Trigger {
-    Column { table: String, column: String },
-    Table(String),
+/// What must be logged of one table.
+#[derive(Clone)]
+pub struct Trigger {
+    pub table: String,
+    pub keys: BTreeSet<String>,
+    /// `None` for every update, whatever it changes.
+    pub columns: Option<BTreeSet<String>>,
 }
 
 impl Trigger {
-    fn table(&self) -> &str {
-        let (Self::Column { table, .. } | Self::Table(table)) = self;
-        table
+    pub fn widen(&mut self, other: Self) {
+        self.keys.extend(other.keys);
+        self.columns = self.columns.take().zip(other.columns).map(|(own, other)| &own | &other);
     }
 
-    fn sql(&self) -> String {
-        let column = match self {
-            Self::Column { column, .. } => format!(", {}", escape_literal(column)),
-            Self::Table(_) => String::new(),
+    fn sql(&self, narrows: bool) -> String {
+        let (keys, columns) =
+            (array(&self.keys, "text"), self.columns.as_ref().map_or("null".into(), |it| array(it, "text")));
+        format!(
+            "select larder.watch_table({}, {keys}, {columns}{});",
+            escape_literal(&self.table),
+            if narrows { ", true" } else { "" }
+        )
+    }
+}
+
+fn array<'a>(items: impl IntoIterator<Item = &'a String>, kind: &str) -> String {
+    format!(
+        "array[{}]::{kind}[]",
+        items.into_iter().map(|item| escape_literal(item)).collect::<Vec<_>>().join(", ")
+    )
+}
+
+/// What `install` is to leave in the database.
+#[derive(Default)]
+pub struct Installation<'a> {
+    triggers: BTreeMap<String, Trigger>,
+    serving_role: Option<&'a str>,
+    /// Whether to take away what these triggers do not need.
+    prunes: bool,
+}
+
+impl Extend<Trigger> for Installation<'_> {
+    fn extend<T: IntoIterator<Item = Trigger>>(&mut self, triggers: T) {
+        for trigger in triggers {
+            self.triggers
+                .entry(trigger.table.clone())
+                .and_modify(|it| it.widen(trigger.clone()))
+                .or_insert(trigger);
+        }
+    }
+}
+
+/// One transaction, which locks one table at most.
+struct Step {
+    subject: String,
+    sql: String,
+    /// Whether it is a call that is repeated for as long as it gives true.
+    repeats: bool,
+}
+
+impl<'a> Installation<'a> {
+    pub fn new(serving_role: Option<&'a str>, prunes: bool) -> Self {
+        Self { triggers: BTreeMap::new(), serving_role, prunes }
+    }
+
+    fn steps(&self) -> Vec<Step> {
+        let repeated =
+            |subject: &str, call: String| Step { subject: subject.into(), sql: call, repeats: true };
+        let watch = |narrows| {
+            self.triggers.values().map(move |it| Step {
+                subject: it.table.clone(),
+                sql: it.sql(narrows),
+                repeats: false,
+            })
         };
-        format!("select larder.watch_table({}{column});", escape_literal(self.table()))
+        let mut steps = Vec::from_iter(watch(false));
+        steps.push(repeated("a table with an older trigger", "larder.upgrade()".into()));
+        if self.prunes {
+            steps.extend(watch(true));
+            let kept = array(self.triggers.keys(), "regclass");
+            steps.push(repeated("a table that no route reads", format!("larder.unwatch_another({kept})")));
+        }
+        steps
+    }
+
+    /// All of [`Self::run`], for a migration tool.
+    pub fn script(&self) -> String {
+        let line = |Step { sql, repeats, .. }: Step| match repeats {
+            true => format!("do {};\n", escape_literal(&format!("begin while {sql} loop end loop; end"))),
+            false => format!("{sql}\n"),
+        };
+        format!(
+            "{}\n-- If a busy table makes this time out, run it again.\nset lock_timeout = '50ms';\n{}reset lock_timeout;\n",
+            schema(self.serving_role),
+            self.steps().into_iter().map(line).collect::<String>()
+        )
+    }
+
+    pub async fn run(&self, client: &Client) -> Result<()> {
+        patiently(client, "the larder schema", &schema(self.serving_role)).await?;
+        for Step { subject, sql, repeats } in self.steps() {
+            let sql = if repeats { format!("select {sql}") } else { sql };
+            while patiently(client, &subject, &sql).await? {}
+        }
+        Ok(())
     }
 }
 
@@ -60,41 +146,11 @@ fn schema(serving_role: Option<&str>) -> String {
     format!("{SCHEMA}{}", grant.unwrap_or_default())
 }
 
-/// All of [`install`], for a migration tool to run.
-pub fn script(triggers: &BTreeSet<Trigger>, serving_role: Option<&str>) -> String {
-    let watches: Vec<String> = triggers.iter().map(Trigger::sql).collect();
-    format!(
-        "{}\n-- If a busy table makes this time out, run it again.\nset lock_timeout = '50ms';\n{}\n\
-         do 'begin while larder.upgrade() loop end loop; end';\nreset lock_timeout;\n",
-        schema(serving_role),
-        watches.join("\n")
-    )
-}
-
-pub async fn install(
-    client: &Client,
-    triggers: &BTreeSet<Trigger>,
-    serving_role: Option<&str>,
-) -> Result<()> {
-    patiently(client, "the larder schema", &schema(serving_role)).await?;
-    for trigger in triggers {
-        patiently(client, trigger.table(), &trigger.sql()).await?;
-    }
-    while patiently(client, "a table with an older trigger", "select larder.upgrade()").await? {}
-    Ok(())
-}
-
 /// Drops the triggers before the log, or the writes in between would fail.
 pub async fn uninstall(client: &Client) -> Result<()> {
-    // So that there is one version to remove.
+    // This also leaves one version to remove.
     if installed_version(client, None).await?.is_some() {
-        install(client, &BTreeSet::new(), None).await?;
-    }
-    const DROPS: &str = "select tgrelid::regclass::text, format('drop trigger if exists %I on %s', tgname, tgrelid::regclass) \
-         from pg_trigger t join pg_proc p on p.oid = tgfoid join pg_namespace n on n.oid = pronamespace \
-         where nspname = 'larder' and proname ~ '^note_' and tgparentid = 0";
-    for row in client.query_typed(DROPS, &[]).await.map_err(|error| anyhow!(describe(&error)))? {
-        patiently(client, row.get(0), row.get(1)).await?;
+        Installation::new(None, true).run(client).await?;
     }
     patiently(client, "the larder schema", include_str!("../../sql/larder/uninstall.sql")).await.map(drop)
 }

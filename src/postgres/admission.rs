@@ -85,7 +85,13 @@ impl Admission {
                 if Moment::now() >= deadline {
                     return None;
                 }
-                self.0.lock().revoke_for(queue, number);
+                // A read that has run for long would have no time to run again, so it goes only at the last.
+                let is_last_chance = Moment::now() + STARVED > deadline;
+                self.0.lock().revoke_for(
+                    queue,
+                    number,
+                    if is_last_chance { Duration::MAX } else { LONGEST_WAIT },
+                );
             }
         }
         Some(permit)
@@ -162,7 +168,7 @@ impl State {
     }
 
     /// Several stuck routes can fill the pool between them. The one that holds most gives up its newest read.
-    fn revoke_for(&self, queue: &Queue, number: u64) {
+    fn revoke_for(&self, queue: &Queue, number: u64, oldest: Duration) {
         let starved = &self.routes[&queue.id];
         if starved.running.is_empty()
             && starved.waiting.keys().next() == Some(&number)
@@ -170,7 +176,7 @@ impl State {
                 .filter(|route| route.access == Access::Read && route.running.len() > 1)
                 .max_by_key(|route| route.running.len())
             && let Some((_, revoked)) =
-                greediest.running.values().rfind(|(since, _)| since.elapsed() >= STARVED)
+                greediest.running.values().rfind(|(since, _)| (STARVED..oldest).contains(&since.elapsed()))
         {
             revoked.notify_one();
         }

@@ -21,7 +21,9 @@ impl Shares {
     pub fn allows(&self, access: Access, by_route: usize) -> bool {
         let (free, by_kind) = (self.size - self.held.iter().sum::<usize>(), self.held[access as usize]);
         // Neither kind may take every connection, so reads cannot starve writes, nor writes reads.
-        let room = (self.size - self.size.div_ceil(16)).max(1).saturating_sub(by_kind).min(free);
+        // Writes leave more, since a connection cannot be taken back from one.
+        let kept_back = self.size.div_ceil(if access == Access::Read { 16 } else { 8 });
+        let room = (self.size - kept_back).max(1).saturating_sub(by_kind).min(free);
         if by_route == 0 {
             return room > 0;
         }
@@ -51,6 +53,11 @@ mod tests {
     #[test]
     fn two_stuck_routes_leave_room_for_another_read_and_for_a_write() {
         assert_eq!(greedily(16, [Access::Read, Access::Read, Access::Read, Access::Write]), [12, 2, 1, 1]);
+    }
+
+    #[test]
+    fn stuck_writes_leave_two_connections_for_reads() {
+        assert_eq!(greedily(16, [Access::Write, Access::Write, Access::Write, Access::Read]), [12, 1, 1, 2]);
     }
 
     proptest! {

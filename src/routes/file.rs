@@ -127,9 +127,12 @@ impl RouteFile {
                     &self.sql.text,
                     directives.policy.one.is_some(),
                     self.method == Method::GET,
-                    "",
+                    ["", ""],
                 ),
-                parameter_count: self.origins.len(),
+                parameters: self.parameter_names().map(|name| name.replace('"', "")).collect(),
+                wants_cache: self.method == Method::GET
+                    && directives.policy.cache.unwrap_or(directives.policy.is_public),
+                ignored_rule: None,
                 json_parameter: self.origins.iter().position(|origin| *origin == Origin::WholeBody),
                 defaults: self.origins.iter().enumerate().filter_map(default).collect(),
                 reads: directives
@@ -138,7 +141,6 @@ impl RouteFile {
                     .map(|reads| reads.iter().map(|(name, _)| name.clone()).collect()),
                 watches: watches.collect(),
             },
-            parameters: self.parameter_names().map(|name| name.replace('"', "")).collect(),
         }
     }
 
@@ -293,7 +295,7 @@ mod tests {
         fn a_damaged_file_is_read_or_explained(cut: prop::sample::Index, length in 0..6usize, patch in "[-@{}/:=é \n\r'.]{0,3}") {
             let at = cut.index(CLEAN.len() - 6);
             match parse(&format!("{}{patch}{}", &CLEAN[..at], &CLEAN[at + length..])) {
-                Ok(file) => prop_assert_eq!(file.definition().parameters.len(), file.origins.len()),
+                Ok(file) => prop_assert_eq!(file.definition().declaration.parameters.len(), file.origins.len()),
                 Err((source, complaints)) => {
                     let mut diagnostics = Diagnostics::default();
                     complaints.into_iter().for_each(|complaint| diagnostics.add(&source, complaint));

@@ -1,8 +1,10 @@
 //! Reads the query trees that `debug_print_rewritten` prints. It is a debugging format, so whatever
 //! is not known here makes a tree not understood.
 
+use std::collections::HashSet;
 use std::iter::Peekable;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 /// Deeper trees are not read, so that walking one cannot exhaust a thread's stack.
 const DEEPEST: usize = 400;
@@ -23,6 +25,8 @@ pub mod entry {
     pub const RELATION: u32 = 0;
     pub const SUBQUERY: u32 = 1;
     pub const JOIN: u32 = 2;
+    pub const FUNCTION: u32 = 3;
+    pub const CTE: u32 = 6;
     pub const GROUP: u32 = 9;
 }
 
@@ -45,13 +49,19 @@ pub enum Value {
 
 /// The queries that one statement became. `None` if the text is not that.
 pub fn read(text: &str) -> Option<Vec<Node>> {
+    read_stored(text)
+        .filter(|queries| !queries.is_empty() && queries.iter().all(|query| query.kind == "QUERY"))
+}
+
+/// The nodes of a tree from the catalog, such as a view's or a policy's.
+pub fn read_stored(text: &str) -> Option<Vec<Node>> {
     let mut words = words(text).peekable();
-    let (Value::List(items), None) = (value(&mut words, 0)?, words.next()) else { return None };
-    let query = |item| match item {
-        Value::Node(node) if node.kind == "QUERY" => Some(node),
+    let node = |item| if let Value::Node(node) = item { Some(node) } else { None };
+    match (value(&mut words, 0)?, words.next()) {
+        (Value::List(items), None) => items.into_iter().map(node).collect(),
+        (only, None) => Some(vec![node(only)?]),
         _ => None,
-    };
-    items.into_iter().map(query).collect::<Option<Vec<_>>>().filter(|queries| !queries.is_empty())
+    }
 }
 
 impl Node {
@@ -68,7 +78,13 @@ impl Node {
     }
 
     pub fn is(&self, name: &str, word: &str) -> bool {
-        matches!(self.get(name), Value::Word(found) if **found == *word)
+        self.word(name) == Some(word)
+    }
+
+    /// As it is printed, with its escapes.
+    pub fn word(&self, name: &str) -> Option<&str> {
+        let Value::Word(word) = self.get(name) else { return None };
+        Some(word)
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -82,6 +98,11 @@ impl Node {
     /// The nodes in one field.
     pub fn list(&self, name: &str) -> Vec<&Self> {
         self.get(name).nodes()
+    }
+
+    /// The node at a place in a list, counted from 1.
+    pub fn nth(&self, name: &str, place: usize) -> Option<&Self> {
+        self.get(name).items().get(place.checked_sub(1)?)?.node()
     }
 
     /// This node and all under it.
@@ -154,6 +175,7 @@ fn bytes<'a>(words: &mut impl Iterator<Item = &'a str>) -> Option<Value> {
 }
 
 fn kind(name: &str) -> &'static str {
+    static KNOWN: LazyLock<HashSet<&str>> = LazyLock::new(|| KINDS.split(' ').collect());
     // Postgres 14 has short names for these.
     match name {
         "RTE" => "RANGETBLENTRY",
@@ -161,7 +183,7 @@ fn kind(name: &str) -> &'static str {
         "ARRAY" | "CASE" | "COALESCE" | "COLLATE" | "MINMAX" | "ROW" | "ROWCOMPARE" => {
             kind(&format!("{name}EXPR"))
         }
-        _ => KINDS.split(' ').find(|&known| known == name).unwrap_or_default(),
+        _ => KNOWN.get(name).copied().unwrap_or_default(),
     }
 }
 

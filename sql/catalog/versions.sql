@@ -2,11 +2,13 @@
 -- the transaction ids that wrote the object's catalog rows, so it takes no lock on the object.
 -- TRUNCATE shows here too, because it gives the table a new file.
 --
--- Object 0 stands for what every route depends on: roles, operators, casts and settings.
+-- Each of $2 is a number and a name, and stands for all relations and functions that have that name.
+-- Object 0 stands for what every route depends on: roles, operators, casts, settings, and
+-- the rights on the log.
 with search_path as (
   select array(select to_regnamespace(quote_ident(name))::oid from unnest(current_schemas(false)) name) as schemas
 )
-select object, bit_xor(hashtextextended(version, 0))
+select object::bigint, bit_xor(hashtextextended(version, 0))
 from (
   -- A namesake on the search path counts, because it can take the object's place.
   select c.oid, concat('class ', namesake.oid, ' ', namesake.xmin, ' ',
@@ -32,6 +34,9 @@ from (
   union all select oid, concat('type ', xmin) from pg_type where oid = any($1)
   union all select enumtypid, concat('label ', oid, ' ', xmin) from pg_enum where enumtypid = any($1)
 
+  union all select 0, concat('log ', c.oid, ' ', c.xmin, ' ', n.xmin) from pg_namespace n, lateral (
+    select oid, xmin from pg_class where relname in ('larder_changes', 'larder_logs_until') and relnamespace = n.oid offset 0) c
+    where nspname = 'larder'
   union all select 0, concat('member ', roleid, ' ', member, ' ', xmin) from pg_auth_members
   union all select 0, concat('role ', oid, rolsuper, rolbypassrls, rolinherit) from pg_roles
     where rolsuper or rolbypassrls or not rolinherit
@@ -48,3 +53,10 @@ from (
     from search_path
 ) as versions (object, version)
 group by object
+union all
+select split_part(named, ' ', 1)::bigint, bit_xor(hashtextextended(concat(namesake.oid, ' ', namesake.namespace), 0))
+from unnest($2) as named, lateral (select substr(named, strpos(named, ' ') + 1)::name) as n (name), lateral (
+  select oid, relnamespace from pg_class where relname = name and relpersistence <> 't'
+  union all select oid, pronamespace from pg_proc where proname = name offset 0
+) as namesake (oid, namespace)
+group by 1

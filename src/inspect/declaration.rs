@@ -1,0 +1,71 @@
+//! What goes into an inspection, and what comes out.
+
+use std::sync::Arc;
+
+use tokio_postgres::types::Type;
+
+use crate::changes::{Objects, Versions};
+use crate::compare::Leeway;
+use crate::dependencies::{Derived, Rule};
+use crate::postgres::Uses;
+
+/// A statement, and what its author says about it.
+#[derive(Default)]
+pub struct Declaration {
+    /// Absent for a hand-written loader, which has only `reads` and `watches`.
+    pub sql: Option<String>,
+    /// The statement as it is sent if it returns columns.
+    pub wrapped: Option<String>,
+    /// The names of its parameters, in order.
+    pub parameters: Vec<String>,
+    /// Whether to derive what its answers depend on.
+    pub wants_cache: bool,
+    /// For the test that shows each rule of that derivation to be needed.
+    pub ignored_rule: Option<Rule>,
+    /// The parameter that is jsonb whatever Postgres would infer.
+    pub json_parameter: Option<usize>,
+    /// The parameters that have a default, which must be of their type.
+    pub defaults: Vec<(usize, String)>,
+    /// The tables that its functions or its loader read, if the author has said.
+    pub reads: Option<Vec<String>>,
+    pub watches: Vec<Watch>,
+}
+
+/// Only the rows of `table` whose `column` equals a parameter matter. Names are as SQL writes them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Watch {
+    pub table: String,
+    pub column: String,
+    pub parameter: usize,
+}
+
+#[derive(Default)]
+pub struct Inspection {
+    pub parameters: Vec<Type>,
+    /// One for each parameter.
+    pub uses: Vec<Uses>,
+    pub columns: Vec<(String, Type)>,
+    /// Whether it inserts, updates, deletes or locks rows, other than through a function.
+    pub writes: bool,
+    /// Whether it runs no code that could leave anything in the session.
+    pub is_contained: bool,
+    /// Whether it commits by itself, or is of a kind that Postgres refuses after BEGIN.
+    pub needs_no_transaction: bool,
+    pub leeway: Leeway,
+    /// Whether a prepared statement would freeze a value: a literal such as `'now'`, or the result of
+    /// a function that is called IMMUTABLE and is not.
+    pub would_freeze: bool,
+    /// The parameters that may be read as a date, and so could be `today`.
+    pub date_parameters: Vec<usize>,
+    /// The names of JSON fields that it reads as dates.
+    pub date_fields: Vec<String>,
+    pub derived: Derived,
+    /// Why the answer can change with no write to a table.
+    pub unwatchable: Vec<String>,
+    /// What its author may want to know.
+    pub notes: Vec<String>,
+    pub versions: Versions,
+    /// What a connection starts with, beyond the settings of the server, the database and the role.
+    pub settings: Arc<[String]>,
+    pub objects: Objects,
+}

@@ -1,0 +1,121 @@
+//! What a function's source shows without being parsed.
+
+use std::collections::BTreeSet;
+
+use crate::dependencies::catalog::Function;
+use crate::postgres::lexer::{self, Kind, Token};
+
+/// What makes a function's answer depend on more than tables, when its source has it.
+const UNSETTLED_CALLS: &[&str] = &[
+    "age",
+    "clock_timestamp",
+    "current_setting",
+    "gen_random_uuid",
+    "now",
+    "random",
+    "statement_timestamp",
+    "timeofday",
+    "transaction_timestamp",
+];
+const UNSETTLED_WORDS: &[&str] =
+    &["current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"];
+
+/// What lets the order of rows decide a function's result.
+const ORDERED_WORDS: &[&str] =
+    &["array_to_string", "distinct", "fetch", "limit", "offset", "over", "string_agg"];
+
+#[derive(Default)]
+pub struct Source {
+    pub names: BTreeSet<Name>,
+    pub is_unsettled: bool,
+    pub takes_an_order: bool,
+    pub names_a_date_type: bool,
+    /// Whether it builds statements as text.
+    pub is_dynamic: bool,
+    pub sets_the_search_path: bool,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Name {
+    pub name: String,
+    /// What stands before it with a dot between.
+    pub qualifier: Option<String>,
+    pub is_called: bool,
+    /// Whether it stands where the name of a table can.
+    pub may_be_a_table: bool,
+}
+
+impl Source {
+    pub fn of(function: &Function) -> Self {
+        Self::read(function, &format!("{};\n{}", function.defaults, function.source))
+    }
+
+    pub fn of_defaults(function: &Function) -> Self {
+        Self::read(function, &function.defaults)
+    }
+
+    fn read(function: &Function, text: &str) -> Self {
+        let tokens: Vec<Token<'_>> = lexer::code(text).collect();
+        let mut source = Self {
+            is_dynamic: match function.language.as_str() {
+                "sql" => false,
+                "plpgsql" => tokens.iter().any(|token| token.is(&["execute"])),
+                // Its queries, if it has any, are text or out of sight.
+                _ => function.volatility != 'i',
+            },
+            sets_the_search_path: text.contains("search_path"),
+            ..Self::default()
+        };
+        for (index, token) in tokens.iter().enumerate() {
+            let (before, is_called) =
+                (&tokens[..index], tokens.get(index + 1).is_some_and(|next| next.is(&["("])));
+            source.is_unsettled |= token.is(UNSETTLED_WORDS)
+                || is_called && token.is(UNSETTLED_CALLS)
+                || token.kind == Kind::String && lexer::names_the_clock(token.contents());
+            source.takes_an_order |= token.is(ORDERED_WORDS);
+            source.names_a_date_type |= token.is(&["date", "time", "timestamp", "timestamptz", "timetz"]);
+            let qualifier = match before {
+                [.., qualifier, dot] if dot.is(&["."]) => Some(qualifier.name().unwrap_or_default()),
+                _ => None,
+            };
+            let may_be_a_table =
+                before.last().is_some_and(|it| it.is(&["from", "join", "table", "only", ",", ".", "("]));
+            source.names.extend(token.name().map(|name| Name { name, qualifier, is_called, may_be_a_table }));
+        }
+        let runs_sql = |name: &Name| name.is_called && super::builtins::runs_sql(&name.name);
+        if source.is_dynamic
+            || source.names.iter().any(runs_sql)
+            || !["sql", "plpgsql"].contains(&function.language.as_str())
+        {
+            source.add_words(text);
+        }
+        source
+    }
+
+    /// For text that may hold SQL in any form. Its names can be in any schema.
+    pub fn add_words(&mut self, text: &str) {
+        self.sets_the_search_path = true;
+        let mut rest = text;
+        while let Some(start) = rest.find(|it: char| it.is_alphabetic() || it == '_') {
+            let length = rest[start..].find(|it: char| !it.is_alphanumeric() && !"_$".contains(it));
+            let word;
+            (word, rest) = rest[start..].split_at(length.unwrap_or(rest.len() - start));
+            let is_called = rest.trim_start().starts_with('(');
+            let spelt = |name: String| Name { name, qualifier: None, is_called, may_be_a_table: false };
+            self.names.extend([word.to_owned(), word.to_ascii_lowercase()].map(spelt));
+        }
+    }
+}
+
+/// The one query that is the body of a function in SQL.
+pub fn only_query(function: &Function) -> Option<String> {
+    let all: Vec<Token<'_>> = lexer::code(&function.source).collect();
+    let (lead, tokens) = match &all[..] {
+        [first, rest @ ..] if function.is_parsed && first.is(&["return"]) => ("select ", rest),
+        [_begin, _atomic, rest @ .., _end] if function.is_parsed => ("", rest),
+        all => ("", all),
+    };
+    let mut statements = tokens.split(|token| token.is(&[";"])).filter(|tokens| !tokens.is_empty());
+    let (only, None) = (statements.next()?, statements.next()) else { return None };
+    Some(format!("{lead}{}", &function.source[only[0].start..only[only.len() - 1].end()]))
+}
