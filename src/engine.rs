@@ -48,7 +48,11 @@ impl Engine {
                 let _ = system.run();
             }
         };
-        thread::Builder::new().name("larder-actors".into()).stack_size(STACK).spawn(run).context("cannot start a thread")?;
+        thread::Builder::new()
+            .name("larder-actors".into())
+            .stack_size(STACK)
+            .spawn(run)
+            .context("cannot start a thread")?;
         let engine = receiver.await.context("the actors did not start")??;
         // Otherwise the first requests would bypass a Redis that is perfectly well.
         settle(|| !engine.redis.is_starting()).await;

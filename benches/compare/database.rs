@@ -54,44 +54,50 @@ fn against_the_first<const N: usize>(tables: [&str; N], figure: impl Fn(&str) ->
 pub fn triggers(stage: &mut Stage, report: &mut Report) {
     let (world, db) = (&stage.world, &stage.world.db);
     db.run(
-        "create table plain (id int primary key, grp int not null, v int not null);
-         insert into plain select n, n / 20, 0 from generate_series(1, 200000) n;
-         create table watched (like plain including all); insert into watched table plain; select larder.watch_table('watched', 'grp');
-         create table bare (like plain including all); insert into bare table plain;
-         create function one_insert() returns trigger language plpgsql as
-           'begin insert into larder.larder_changes values (pg_current_xact_id(), 0, 0, tg_relid); return null; end';
-         create trigger one_insert after update on bare for each row execute function one_insert()",
+        "create table plain (id int primary key, grp int, kind int, name text, v int, views int) with (fillfactor = 80);
+         insert into plain select n, n / 20, n % 100, 'Row ' || n, 0, 0 from generate_series(1, 200000) n;
+         create table watched (like plain including all) with (fillfactor = 80); insert into watched table plain;
+         select larder.watch_table('watched', '{id, grp, kind}', '{name, v}');
+         create table items (like plain including all) with (fillfactor = 80); insert into items table plain;
+         create table notes ()",
     );
-    db.run("select larder.renew_lease()");
-    db.run("vacuum analyze plain, watched, bare");
+    // Version 1's trigger, on `items`.
+    db.run(include_str!("../../tests/suite/version_1/install.sql"));
+    db.run("select larder.renew(), larder.renew_lease()");
+    db.run("vacuum analyze plain, watched, items");
     db.run("checkpoint");
     // As pgbench is usually run: it and Postgres share both cores.
     let postmaster = world.postgres.process().unwrap().id().to_string();
     succeeds(Command::new("taskset").args(["-pc", "0,1", &postmaster]));
-    let [_, watched, bare] = against_the_first(["plain", "watched", "bare"], |table| {
-        let script = world.path("pgbench.sql");
-        fs::write(
-            &script,
-            format!("\\set id random(1, 200000)\nupdate {table} set v = v + 1 where id = :id;"),
-        )
-        .unwrap();
-        let mut pgbench = Command::new("taskset");
-        pgbench.args(["-c", "0,1"]).arg(Postgres::program("pgbench").unwrap());
-        pgbench
-            .args(["-n", "-c", "8", "-T", &seconds().to_string(), "-f"])
-            .arg(script)
-            .arg(world.postgres.url());
-        tps(&succeeds(&mut pgbench))
-    });
+    let [_, old, watched, unread] =
+        against_the_first(["plain v", "items v", "watched v", "watched views"], |update| {
+            let (table, column) = update.split_once(' ').unwrap();
+            let script = world.path("pgbench.sql");
+            fs::write(
+                &script,
+                format!(
+                    "\\set id random(1, 200000)\nupdate {table} set {column} = {column} + 1 where id = :id;"
+                ),
+            )
+            .unwrap();
+            let mut pgbench = Command::new("taskset");
+            pgbench.args(["-c", "0,1"]).arg(Postgres::program("pgbench").unwrap());
+            pgbench
+                .args(["-n", "-c", "8", "-T", &seconds().to_string(), "-f"])
+                .arg(script)
+                .arg(world.postgres.url());
+            tps(&succeeds(&mut pgbench))
+        });
     succeeds(Command::new("taskset").args(["-pc", "0", &postmaster]));
-    report.figure(
-        "Single-row updates on a watched table, against no trigger",
-        watched,
-        "x",
-        Target::AtLeast(0.8),
-    );
-    report.figure("The same with a trigger that only inserts one row", bare, "x", Target::None);
+    report.figure("One-row updates with three key columns, against no trigger", watched, "x", Target::None);
+    report.figure("The same, against version 1's trigger with one", watched / old, "x", Target::AtLeast(0.9));
+    report.figure("The same when no route reads the column", unread / old, "x", Target::AtLeast(1.1));
 
+    let [_, watched] = against_the_first(["plain", "watched"], |table| {
+        db.run("begin");
+        (millis(|| drop(db.run(&format!("delete from {table}")))), db.run("rollback")).0
+    });
+    report.figure("Time of a 200,000-row delete on a watched table", watched, "x", Target::AtMost(2.5));
     let [_, watched] = against_the_first(["plain", "watched"], |table| {
         db.run(&format!("vacuum {table}"));
         millis(|| drop(db.run(&format!("update {table} set v = v + 1"))))
@@ -100,7 +106,7 @@ pub fn triggers(stage: &mut Stage, report: &mut Report) {
 
     // Each confirmed read follows a commit, so its poll reads the log and the catalog.
     let (app, open) = (stage.larder(&[]), world.connect());
-    open.run("begin; insert into larder.larder_changes select pg_current_xact_id(), n, n, 1 from generate_series(1, 1000000) n");
+    open.run("begin; insert into larder.larder_changes select pg_current_xact_id(), -1, 1, array[n, n] from generate_series(1, 1000000) n");
     let poll = |_| {
         db.run("update watched set v = v + 1 where id = 1");
         millis(|| assert_eq!(app.get_with(MENU, &[("cache-control", "no-cache")]).status, 200))
@@ -113,4 +119,5 @@ pub fn triggers(stage: &mut Stage, report: &mut Report) {
         Target::AtMost(1.0),
     );
     open.run("rollback");
+    world.install();
 }

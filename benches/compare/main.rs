@@ -5,6 +5,7 @@
 mod support;
 
 mod database;
+mod dependencies;
 mod footprint;
 mod handlers;
 mod outages;
@@ -12,6 +13,7 @@ mod peers;
 mod race;
 mod reads;
 mod report;
+mod samples;
 mod stage;
 mod wrk;
 
@@ -29,13 +31,15 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 type Section = fn(&mut Stage, &mut Report);
 
-const SECTIONS: [(&str, Section); 14] = [
+const SECTIONS: [(&str, Section); 16] = [
     ("hits", reads::hits),
     ("variants", reads::variants),
     ("connections", reads::connections),
     ("sizes", reads::sizes),
     ("redis", reads::from_redis),
     ("churn", reads::churn),
+    ("samples", samples::queries),
+    ("dependencies", dependencies::costs),
     ("uncached", database::uncached),
     ("outage", outages::throughput),
     ("breaker", outages::timings),

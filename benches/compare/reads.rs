@@ -13,7 +13,7 @@ use crate::race::{Contender, Figures, contender, measure, race};
 use crate::report::{LEVEL, Report, Target};
 use crate::stage::*;
 use crate::support::*;
-use crate::wrk::{Load, Request, leave_the_servers_core};
+use crate::wrk::{Load, Request};
 
 pub fn larder_in(name: &str, app: &App, requests: &[Request]) -> Contender {
     contender(name, &app.process, app.port, requests)
@@ -185,19 +185,11 @@ pub fn from_redis(stage: &mut Stage, report: &mut Report) {
 pub fn churn(stage: &mut Stage, report: &mut Report) {
     let (app, origin) = (stage.larder(&[]), peers::handler(stage, "direct"));
     let (nginx, varnish) = (peers::nginx(&origin, "1s"), peers::varnish(&origin, "1"));
-    let (mut weights, mut total) = (Vec::new(), 0.0);
-    for rank in 1..=KITCHENS {
-        weights.push(total);
-        total += 1.0 / rank as f64;
-    }
-    let popular = |rng: &mut fastrand::Rng| {
-        let point = rng.f64() * total;
-        weights.partition_point(|&weight| weight <= point) - 1
-    };
+    let law = Zipf::new(KITCHENS);
     let request =
         |kitchen: usize| Request::get(&MENUS.replace("{id}", &(FIRST_KITCHEN + kitchen).to_string()));
     let mut rng = fastrand::Rng::with_seed(1);
-    let requests: Vec<Request> = (0..200_000).map(|_| request(popular(&mut rng))).collect();
+    let requests: Vec<Request> = (0..200_000).map(|_| request(law.draw(&mut rng))).collect();
     let mut contenders = [
         larder_in("Larder", &app, &requests),
         peer_in("nginx, 1 s TTL", &nginx, &requests),
@@ -209,15 +201,8 @@ pub fn churn(stage: &mut Stage, report: &mut Report) {
 
     // For each kitchen, when each of its prices was committed.
     let prices: Vec<Mutex<Vec<(Instant, i64)>>> = (0..KITCHENS).map(|_| Mutex::default()).collect();
-    let (writer, began) = (stage.world.connect(), Instant::now());
-    let changes = Mutex::new(0);
-    let change_a_price = |_| {
-        let mut count = changes.lock();
-        if *count == 0 {
-            leave_the_servers_core();
-        }
-        *count += 1;
-        thread::sleep((began + Duration::from_millis(5) * *count).saturating_duration_since(Instant::now()));
+    let writer = stage.world.connect();
+    let change_a_price = || {
         let kitchen = fastrand::usize(..KITCHENS);
         let item = (FIRST_KITCHEN + kitchen) * 100;
         let price = writer.number(&format!(
@@ -228,7 +213,7 @@ pub fn churn(stage: &mut Stage, report: &mut Report) {
     let stale_share = |Contender { load, .. }: &Contender| {
         let mut stale = 0;
         for _ in 0..10_000 {
-            let (kitchen, sent) = (popular(&mut rng), Instant::now());
+            let (kitchen, sent) = (law.draw(&mut rng), Instant::now());
             let price = request(kitchen).send(load.port).ok()["items"][0]["price_cents"].as_i64().unwrap();
             stale += u32::from(
                 prices[kitchen]
@@ -239,7 +224,7 @@ pub fn churn(stage: &mut Stage, report: &mut Report) {
         }
         f64::from(stale) / 100.0
     };
-    let (shares, all): (Vec<f64>, [Figures; 3]) = under_load(1, change_a_price, || {
+    let (shares, all): (Vec<f64>, [Figures; 3]) = while_writing(200, change_a_price, || {
         let mut stale_share = stale_share;
         let sample = |contender: &Contender| {
             contender.load.run();

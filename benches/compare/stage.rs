@@ -1,9 +1,10 @@
 //! The data and the routes that every section uses.
 
 use std::fs;
+use std::time::{Duration, Instant};
 
 use crate::support::*;
-use crate::wrk::Request;
+use crate::wrk::{Request, leave_the_servers_core};
 
 pub const FIRST_KITCHEN: usize = 1001;
 pub const KITCHENS: usize = 20_000;
@@ -49,14 +50,10 @@ impl Stage {
             fs::copy(file.path(), world.routes().join(file.file_name())).unwrap();
         }
         let menu = menu_sql(":id");
-        let watches = "-- @one\n-- @watch kitchens.id = :id\n-- @watch menu_items.kitchen_id = :id";
         for (name, route) in [
-            ("private", format!("-- GET /private/{{id}}\n-- @cache on\n{watches}\n{menu}")),
+            ("private", format!("-- GET /private/{{id}}\n-- @cache on\n-- @one\n{menu}")),
             ("uncached", format!("-- GET /uncached/{{id}}\n-- @public\n-- @cache off\n-- @one\n{menu}")),
-            (
-                "distinct",
-                format!("-- GET /distinct/{{id}}\n-- @public\n{watches}\n{menu} and :n::bigint > 0"),
-            ),
+            ("distinct", format!("-- GET /distinct/{{id}}\n-- @public\n-- @one\n{menu} and :n::bigint > 0")),
             ("write", format!("-- POST /write/{{id}}\n-- @public\n-- @one\n{WRITE_SQL}")),
             (
                 "sized",
@@ -108,7 +105,7 @@ impl Stage {
     pub fn expected(&self, path: &str) -> Option<Value> {
         let number = path.split(['/', '?']).find(|part| part.parse::<u32>().is_ok())?;
         match path.split('/').nth(1)? {
-            "write" | "slow" => None,
+            "write" | "slow" | "tags" | "plain" | "joins" | "unbound" => None,
             "sized" => Some(self.world.db.rows(&SIZED_SQL.replace(":bytes", number))[0].take()),
             _ => Some(self.world.db.rows(&menu_sql(number))[0].take()),
         }
@@ -123,3 +120,38 @@ pub fn menus(pattern: &str) -> Vec<Request> {
 }
 
 pub const MENUS: &str = "/v1/kitchens/{id}/menu";
+
+/// Ranks from 0, each drawn in inverse proportion to its rank.
+pub struct Zipf(Vec<f64>);
+
+impl Zipf {
+    pub fn new(count: usize) -> Self {
+        let add = |total: &mut f64, rank: usize| {
+            *total += 1.0 / rank as f64;
+            Some(*total)
+        };
+        Self((1..=count).scan(0.0, add).collect())
+    }
+
+    pub fn draw(&self, rng: &mut fastrand::Rng) -> usize {
+        let point = rng.f64() * self.0[self.0.len() - 1];
+        self.0.partition_point(|&total| total < point)
+    }
+}
+
+/// Calls `write` this many times a second, on wrk's core, for as long as `story` runs.
+pub fn while_writing<T>(rate: u32, write: impl FnMut() + Send, story: impl FnOnce() -> T) -> T {
+    let (began, state) = (Instant::now(), parking_lot::Mutex::new((0, write)));
+    let step = |_| {
+        let (count, write) = &mut *state.lock();
+        if *count == 0 {
+            leave_the_servers_core();
+        }
+        *count += 1;
+        std::thread::sleep(
+            (began + Duration::from_secs(1) * *count / rate).saturating_duration_since(Instant::now()),
+        );
+        write();
+    };
+    under_load(1, step, story)
+}

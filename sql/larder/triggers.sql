@@ -3,7 +3,7 @@
 --   id       the table in the log
 --   table    its OID when the function was made
 --   keys     the columns whose values are hashed into tags, each with its seed
---   bits     the column behind each bit of the mask. Those from the 61st on share a bit.
+--   bits     the column behind each bit of the mask. Those from the 61st on share a bit. Every update has bit 61.
 --   skipped  the columns whose changes alone are not logged
 create or replace function larder.trigger_header(source text) returns jsonb
 language sql immutable strict set search_path = pg_catalog, pg_temp
@@ -91,7 +91,7 @@ begin
   insert into larder.larder_changes values (pg_catalog.pg_current_xact_id(), coalesce(mask, -1), %2$s, tags);
   return null;
 end
-$body$, header, header ->> 'id', ignore, count_update, replan, coalesce(mask, '0'), find_tags, may_log);
+$body$, header, header ->> 'id', ignore, count_update, replan, concat_ws(' operator(pg_catalog.|) ', 1::bigint << 61, mask), find_tags, may_log);
 end
 $source$;
 
@@ -204,8 +204,8 @@ begin
     -- it costs each statement more than they would gain.
     for present in
       select name, events, tgname, tgenabled from (values
-        ('larder_' || id || '_update', 17, 'update on %s for each row'),
-        ('larder_' || id, 13, $events$insert or delete on %s for each row
+        ('larder_note_' || id || '_update', 17, 'update on %s for each row'),
+        ('larder_note_' || id, 13, $events$insert or delete on %s for each row
           when (current_setting(%2$L, true) is distinct from '5001'
             and set_config(%2$L, (concat('0', current_setting(%2$L, true))::int + 1)::text, true) is not null)$events$)
       ) as wanted (name, type, events)

@@ -105,6 +105,13 @@ impl Node {
         self.get(name).items().get(place.checked_sub(1)?)?.node()
     }
 
+    /// The view that a range table entry was made from.
+    pub fn view(&self) -> Option<u32> {
+        // Before Postgres 16, only a placeholder inside says which it is.
+        let placeholder = self.child("subquery")?.nth("rtable", 1).filter(|first| first.is("relkind", "v"));
+        self.number("relid").filter(|&view| view != 0).or_else(|| placeholder?.number("relid"))
+    }
+
     /// This node and all under it.
     pub fn descendants(&self) -> impl Iterator<Item = &Self> {
         let mut pending = vec![self];

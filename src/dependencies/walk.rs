@@ -202,12 +202,7 @@ impl<'a> Walk<'a> {
     }
 
     fn view_name(&self, entry: &Node) -> Option<String> {
-        // Before Postgres 16, only a placeholder inside says which view it is.
-        let placeholder =
-            || entry.child("subquery")?.nth("rtable", 1).filter(|first| first.is("relkind", "v"));
-        let view =
-            entry.number("relid").filter(|&view| view != 0).or_else(|| placeholder()?.number("relid"))?;
-        Some(format!("the view {}", self.catalog.tables.get(&view)?.name))
+        Some(format!("the view {}", self.catalog.tables.get(&entry.view()?)?.name))
     }
 
     pub fn subquery(&mut self, level: usize, query: &'a Node, name: Option<String>) -> Option<usize> {

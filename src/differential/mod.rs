@@ -130,7 +130,9 @@ impl Stage {
     ) {
         let epoch = self.engine.feed.epoch().unwrap();
         // Mostly those that are named. The others may be read through a view, a policy or a function.
-        let words = endpoints.iter().flat_map(|it| it.definition().declaration.sql.as_ref().unwrap().split(' '));
+        let words =
+            endpoints.iter().flat_map(|it| it.definition().declaration.sql.as_ref().unwrap().split(' '));
+        let words = words.flat_map(|word| [word, if word == "guarded" { "members" } else { "" }]);
         let tables: Vec<&str> = words.filter(|word| TABLES.contains(word)).chain(TABLES).collect();
         let (mut values, mut entries) = (Vec::new(), Vec::new());
         for step in 0..writes {

@@ -13,7 +13,7 @@ create table members (like b);
 create index on a (x); create index on b (id); create index on b (x); create index on b (y); create index on p (id);
 
 alter table guarded enable row level security;
-create policy joined on guarded using (exists (select from members m where m.x = guarded.y and m.v > 0));
+create policy joined on guarded using (exists (select from members m where m.x = guarded.y and m.v > 1));
 create view all_guarded as select id, x, y, v, t, n, d, c from guarded;
 create view joined as select a.id, b.x, a.y, b.v, a.t, b.n, a.d, b.c from a left join b on b.id = a.x;
 create view latest as select id, x, y, v, t, n, d, c from b order by v, id, x, y, t, n, d, c collate "C" limit 3;

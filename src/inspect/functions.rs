@@ -158,18 +158,17 @@ impl Inspector {
             let path = function.search_path.as_deref().filter(|_| !function.is_parsed);
             let parsed = unless_refused(self.parse_under(path, &sql, &types).await)?;
             // In the function, a FROM item's whole row comes before an argument.
-            let hides_an_argument = |body: &Node| {
-                let aliases = body
-                    .nth("rtable", 2)
-                    .into_iter()
-                    .flat_map(Node::descendants)
-                    .filter_map(|it| it.word("aliasname"));
-                aliases
-                    .map(|it| it.replace('\\', ""))
-                    .any(|alias| function.arguments.iter().any(|(name, _)| *name == alias))
-            };
+            let is_argument = |alias: &str| function.arguments.iter().any(|(name, _)| *name == alias.replace('\\', ""));
+            let hides_an_argument = |body: &Node| body.nth("rtable", 2).is_none_or(|it| has_alias(it, &is_argument));
             Ok(parsed.and_then(|(_, tree)| tree?.pop()).filter(|body| !hides_an_argument(body)).map(Rc::new))
         };
         self.bodies.get(oid, parse).await
     }
+}
+
+/// Whether the text itself, as opposed to a view or a policy, has a FROM item of such a name.
+fn has_alias(node: &Node, is_wanted: &impl Fn(&str) -> bool) -> bool {
+    let is_written = |field: &str| field != "securityQuals" && (field != "subquery" || node.view().is_none());
+    let mut children = node.fields().filter(|(field, _)| is_written(field)).flat_map(|(_, value)| value.nodes());
+    node.word("aliasname").is_some_and(is_wanted) || children.any(|child| has_alias(child, is_wanted))
 }

@@ -1,7 +1,7 @@
 use crate::support::*;
 
 /// Makes the trigger believe that it has logged the table in this transaction.
-const UNLOGGED: &str = "select set_config('larder.noted_' || 'items'::regclass::oid, 'yes', true)";
+const UNLOGGED: &str = "select set_config('larder.whole_' || 'items'::regclass::oid, 'yes', true)";
 
 #[test]
 fn after_one_wrong_answer_the_route_is_not_cached_until_it_is_reloaded() {

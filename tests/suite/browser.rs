@@ -108,7 +108,7 @@ fn the_status_page_tells_the_story_of_an_outage() {
         |_| throughout(1, || drop(app.get(&format!("/v1/kitchens/{}/menu", fastrand::u8(1..9))).ok()));
     under_load(2, browse, || {
         browser.await_text("#summary", "Serving normally");
-        browser.await_text("#routes", "watches kitchens.id = :id, menu_items.kitchen_id = :id");
+        browser.await_text("#routes", "menu_items: rows where kitchen_id = :id");
         eventually("hits are drawn", || bars("hit") >= 6);
 
         world.redis.kill();

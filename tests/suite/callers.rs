@@ -1,6 +1,6 @@
 use crate::support::*;
 
-const MINE: &str = "-- GET /mine\n-- @cache on\n-- @max-age 5\n-- @watch items.grp = :auth.sub
+const MINE: &str = "-- GET /mine\n-- @cache on\n-- @max-age 5
     select id, v from items where grp = :auth.sub order by id";
 const SHARED: &str = "-- GET /shared\n-- @cache on\nselect count(*) from items";
 

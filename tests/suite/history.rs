@@ -18,15 +18,36 @@ const NEVER_COMMITTED: i64 = -1;
 
 const SCHEMA: &str = "create table counters (id int primary key, version bigint not null, other int);
     insert into counters select n, 0, -1 from generate_series(0, 11) n;
-    create view versions as select id, version from counters;";
+    create view versions as select id, version from counters;
+
+    -- Each counter points to one of two cells, which has its version. Half of the writes move the pointer.
+    create table pointers as select id, id * 2 as cell from counters;
+    create table cells as select n as id, 0::bigint as version from generate_series(0, 23) n;
+    create function copy() returns trigger language plpgsql as $$
+    declare target int := new.id * 2 + (random() < 0.5)::int;
+    begin
+      update cells set version = new.version where id = target;
+      update pointers set cell = target where id = new.id;
+      return null;
+    end $$;
+    create trigger copy after update on counters for each row execute function copy();
+    alter table counters enable always trigger copy;
+    create function pause() returns int language sql stable as 'select 1 from pg_sleep(0.003)';
+    create function hidden(wanted int) returns bigint language plpgsql stable
+      as 'begin return (select version from counters where id = wanted); end';";
 const BUMP: &str = "-- POST /bump/{id}\n-- @public\nupdate counters set version = version + 1 where id = :id returning version";
 
-/// Each kind of read: its path, its directive and its bound.
-const READS: [(&str, &str, u64); 4] = [
-    ("watched", "@watch counters.id = :id", 100),
-    ("whole", "@cache on", 100),
-    ("exact", "@watch counters.id = :id\n-- @fresh-within 0s", 0),
-    ("loose", "@watch counters.id = :id\n-- @fresh-within 1s", 1000),
+/// Each kind of read: its path, the rest of its file and its bound.
+const READS: [(&str, &str, u64); 5] = [
+    ("watched", "select version from versions where id = :id", 100),
+    ("whole", "select version from versions where id + 0 = :id", 100),
+    ("exact", "-- @fresh-within 0s\nselect version from versions where id = :id", 0),
+    ("loose", "-- @fresh-within 1s\nselect version from versions where id = :id", 1000),
+    (
+        "joined",
+        "-- @reads nothing\nselect version, pause() from pointers p join cells c on c.id = p.cell where p.id = :id",
+        100,
+    ),
 ];
 
 struct Commit {
@@ -192,15 +213,13 @@ impl Stage {
 }
 
 /// Runs until every kind of fault in `faults` has happened and `reads` reads have been checked.
-fn run(watched_column: &str, faults: usize, reads: u64, seed: u64) -> History {
-    let route = |(path, directive, _): (&str, &str, u64)| {
-        let directive = directive.replace("counters.id", watched_column);
-        format!(
-            "-- GET /{path}/{{id}}\n-- @public\n-- {directive}\nselect version from versions where id = :id"
-        )
+/// `watched` takes the place of the first kind of read.
+fn run(watched: &str, faults: usize, reads: u64, seed: u64) -> History {
+    let route = |(path, rest, _): (&str, &str, u64)| {
+        format!("-- GET /{path}/{{id}}\n-- @public\n{}", if path == "watched" { watched } else { rest })
     };
     let routes = READS.map(route);
-    let world = World::new(SCHEMA, &[BUMP, &routes[0], &routes[1], &routes[2], &routes[3]]);
+    let world = World::new(SCHEMA, &routes.iter().map(String::as_str).chain([BUMP]).collect::<Vec<_>>());
     let mut stage = Stage {
         to_redis: Proxy::to(world.redis.port()),
         to_feed: Proxy::to(world.postgres.port()),
@@ -236,7 +255,7 @@ fn run(watched_column: &str, faults: usize, reads: u64, seed: u64) -> History {
                     instance,
                     ports[instance],
                     id,
-                    READS[[0, 0, 0, 0, 0, 1, 2, 3, 3, 3][rng.usize(..10)]],
+                    READS[[0, 0, 0, 4, 4, 4, 1, 2, 3, 3][rng.usize(..10)]],
                 );
             }
         }
@@ -258,7 +277,7 @@ fn run(watched_column: &str, faults: usize, reads: u64, seed: u64) -> History {
 #[test]
 fn no_answer_is_older_than_its_bound_whatever_fails() {
     let number = |name: &str, default: u64| env::var(name).map_or(default, |text| text.parse().unwrap());
-    let history = run("counters.id", 12, number("HISTORY_READS", 10_000), number("HISTORY_SEED", 1));
+    let history = run(READS[0].1, 12, number("HISTORY_READS", 10_000), number("HISTORY_SEED", 1));
     let [hits, misses, bypasses, failed] = history.reads.each_ref().map(|count| count.load(Relaxed));
     let commits: usize = history.commits.iter().map(|commits| commits.lock().len()).sum();
     let violations = history.violations.lock();
@@ -273,6 +292,6 @@ fn no_answer_is_older_than_its_bound_whatever_fails() {
 
 #[test]
 fn the_checker_catches_a_cache_that_misses_changes() {
-    let history = run("counters.other", 1, 1000, 1);
+    let history = run("-- @watch counters.other = :id\nselect hidden(:id) as version", 1, 1000, 1);
     assert!(history.violations.lock().len() > 100);
 }

@@ -13,7 +13,7 @@ fn writers_neither_fail_nor_queue_behind_install_or_uninstall() {
     // Far longer than Larder waits for a lock, and far shorter than the open transaction lasts.
     writer.run("set lock_timeout = '500ms'");
     let triggers = "select count(*) from pg_trigger where tgrelid = 'items'::regclass";
-    for (command, expected) in [("install", 1), ("uninstall", 0)] {
+    for (command, expected) in [("install", 2), ("uninstall", 0)] {
         world.db.run("begin; update items set v = 1 where id = 1");
         let mut command = world.command(&[command], &[]);
         let running = thread::spawn(move || succeeds(&mut command));
@@ -39,10 +39,7 @@ fn installing_again_takes_no_lock_and_keeps_what_is_there() {
     world.db.run("commit");
     assert_eq!(app.get("/groups/2").cache(), "HIT");
 
-    world.write_route(
-        "00.sql",
-        "-- GET /items/{id}\n-- @public\n-- @watch items.id = :id\nselect v from items where id = :id",
-    );
+    world.write_route("00.sql", "-- GET /items/{id}\n-- @public\nselect v from items where id = :id");
     world.install();
     let newer = world.serve(&[]);
     world.assert_follows(&app, "/groups/2", "select id, v from items where id = 3", "update items set v = 2");
@@ -53,9 +50,7 @@ fn installing_again_takes_no_lock_and_keeps_what_is_there() {
 fn the_printed_script_does_what_install_does() {
     let world = World::uninstalled(
         "create table \"it's\" (\"a%b\" int)",
-        &[
-            "-- GET /a\n-- @public\n-- @watch \"it's\".\"a%b\" = :n\nselect * from \"it's\" where \"a%b\" = :n",
-        ],
+        &["-- GET /a\n-- @public\nselect * from \"it's\" where \"a%b\" = :n"],
     );
     let script = succeeds(&mut world.command(&["install", "--print"], &[]));
     assert_has(&world.check(), "run `larder install`");
@@ -77,7 +72,7 @@ fn no_change_to_the_watched_column_or_the_session_fails_a_write() {
         "alter table items alter grp type money using grp::numeric",
         "alter table items rename grp to other",
         "alter table items drop other",
-        "set larder.tally = 'junk'",
+        "alter table items drop id",
         "set search_path = ''",
     ] {
         writer.run("update public.items set v = v + 1");
@@ -136,7 +131,7 @@ fn a_role_named_larder_keeps_its_own_tables() {
 fn a_bulk_write_logs_few_rows_and_larder_prunes_them() {
     let world = World::items();
     world.db.run("insert into items select n, n from generate_series(10, 20000) n");
-    assert_eq!(world.db.number(LOG_ROWS), 65);
+    assert_eq!(world.db.number(LOG_ROWS), 1);
     assert_eq!(world.db.number("select larder.prune()"), 0);
     let age = "update larder.larder_snapshots set taken_at = taken_at - interval '6 minutes'";
     world.db.run(age);
@@ -178,16 +173,13 @@ fn the_triggers_stop_logging_when_larder_has_been_away_and_nothing_is_stale_afte
 fn a_new_instance_starts_warm_from_redis_while_the_database_is_written_to() {
     let world = World::new(
         &format!("{ITEMS} create table busy (n int)"),
-        &[
-            BY_GROUP,
-            "-- GET /busy/{n}\n-- @public\n-- @watch busy.n = :n\nselect count(*) from busy where n = :n",
-        ],
+        &[BY_GROUP, "-- GET /busy/{n}\n-- @public\nselect count(*) from busy where n = :n"],
     );
     let first = world.serve(&[("LARDER_MEMORY_MB", "0")]);
     ["/groups/1", "/groups/2", "/busy/1"].iter().for_each(|path| drop(first.warm(path)));
     drop(first);
     // More rows than one poll reports singly.
-    world.db.run("do $$ begin for i in 1..1000 loop insert into busy select generate_series(1, 60); commit; end loop; end $$");
+    world.db.run("do $$ begin for i in 1..1000 loop insert into busy select generate_series(1, 450); commit; end loop; end $$");
     world.db.run("update items set v = 1 where grp = 2");
     let writer = world.connect();
     let write = |_| drop(writer.run("update items set v = v + 1 where grp = 2"));
@@ -222,7 +214,7 @@ fn the_triggers_use_nothing_from_the_writers_search_path() {
           for f in
             select proname, pg_get_function_identity_arguments(oid) as arguments, prorettype::regtype as result
             from pg_proc where proname in
-              ('length', 'current_setting', 'set_config', 'date_part', 'now', 'pg_sequence_last_value', 'pg_current_xact_id')
+              ('length', 'int4pl', 'record_image_ne', 'record_image_eq', 'has_table_privilege', 'current_setting', 'set_config', 'date_part', 'now', 'pg_sequence_last_value', 'pg_current_xact_id')
             union select 'concat', 'text, text', 'text' union select 'concat', 'text, oid', 'text'
             union select 'hash_array_extended', 'int[], bigint', 'int8'
             union select 'compare', t || ', ' || t, 'bool' from unnest('{int4,text,float8}'::text[]) t
@@ -232,15 +224,16 @@ fn the_triggers_use_nothing_from_the_writers_search_path() {
           end loop;
           execute (
             select string_agg(format('create operator traps.%s (function = traps.compare, leftarg = %s, rightarg = %2$s)', name, t), ';')
-            from unnest('{<,<=,=,>=,>}'::text[]) name, unnest('{int4,text,float8}'::text[]) t);
+            from unnest('{<,<=,=,>=,>,+,|}'::text[]) name, unnest('{int4,text,float8}'::text[]) t);
         end $$",
     );
     world.db.run(
         "set search_path = traps, pg_catalog;
-        insert into public.items select n, n from generate_series(10, 99) n; insert into public.other values (1), (2)",
+        insert into public.items select n, n from generate_series(10, 99) n; insert into public.other values (1), (2);
+        update public.items set v = 1; insert into public.other select generate_series(1, 6000)",
     );
     assert_eq!(
-        world.connect().run("select count(*) || ' ' || count(old_tag) from larder.larder_changes"),
-        "66 65"
+        world.connect().run("select count(*) || ' ' || count(tags) from larder.larder_changes"),
+        "186 183"
     );
 }

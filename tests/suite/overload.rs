@@ -277,3 +277,33 @@ fn a_full_memory_tier_keeps_more_by_compressing_what_is_seldom_read() {
         app.queries()
     );
 }
+
+#[test]
+fn a_slow_key_is_loaded_once_while_other_rows_are_written() {
+    let gated =
+        "-- GET /gated/{id}\n-- @public\n-- @reads nothing\nselect v, gate() from items where id = :id";
+    let world = World::new(&format!("{ITEMS}{GATE}"), &[gated]);
+    let app = world.serve(&[("LARDER_QUERY_TIMEOUT_MS", "60000")]);
+    world.db.run("select pg_advisory_lock(1)");
+    let request = |_| {
+        let stream = raw_get(app.port, "/gated/1");
+        world.db.run("update items set v = v + 1 where id = 2");
+        pass_the_bound();
+        stream
+    };
+    let waiting: Vec<_> = (0..10).map(request).collect();
+    world.db.run("select pg_advisory_unlock(1)");
+    waiting.into_iter().for_each(|stream| assert_has(&read_all(stream), "200 OK"));
+    assert_eq!(app.queries(), 1.0);
+}
+
+#[test]
+fn a_feed_that_is_much_slower_than_a_query_is_late_and_times_no_request_out() {
+    let world = World::items();
+    let proxy = Proxy::to(world.postgres.port());
+    let app =
+        world.serve(&[("LARDER_FEED_URL", &world.url_at(proxy.port)), ("LARDER_QUERY_TIMEOUT_MS", "1000")]);
+    proxy.set(Fault::Delay(800));
+    pass_the_bound();
+    throughout(3500, || drop(app.get(&format!("/groups/{}", fastrand::u16(..))).ok()));
+}

@@ -75,8 +75,8 @@ fn files_as_people_save_them_work_like_clean_ones() {
     world.write_route("nested/Groups.SQL", &saved);
     world.write_route(".#lock.sql", "not SQL");
     world.write_route("notes.txt", "not SQL");
-    assert_has(&world.check(), "after install it watches items.grp = :grp");
-    assert_has(&world.install(), "(public)\n    cached; watches items.grp = :grp");
+    assert_has(&world.check(), "run `larder install`\n    items: rows where grp = :grp");
+    assert_has(&world.install(), "(public)\n    cached\n    items: rows where grp = :grp; columns id, v\n");
     assert_eq!(world.serve(&[]).warm("/groups/2").ok(), json!([{"id": 3, "v": 0}]));
 }
 

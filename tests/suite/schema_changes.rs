@@ -42,10 +42,7 @@ fn new_attached_detached_and_dropped_partitions_are_noticed_and_stay_cached() {
         create table loose (like items); insert into loose values (2, 1, 0);";
     let world = World::new(
         schema,
-        &[
-            BY_GROUP,
-            "-- GET /loose/{grp}\n-- @public\n-- @watch loose.grp = :grp\nselect v from loose where grp = :grp",
-        ],
+        &[BY_GROUP, "-- GET /loose/{grp}\n-- @public\nselect v from loose where grp = :grp"],
     );
     let app = world.serve(&[]);
     for change in [
@@ -71,10 +68,7 @@ fn changed_policies_and_memberships_are_noticed() {
         create policy everything on items to auditors using (true);"
     );
     let world = World::uninstalled(&schema, &["-- GET /ids\n-- @public\nselect id from items order by id"]);
-    assert_has(
-        &succeeds(&mut world.command(&["install", "--role", "app"], &[])),
-        "all of items, all of visible",
-    );
+    assert_has(&succeeds(&mut world.command(&["install", "--role", "app"], &[])), "visible: any row");
     let app = world.serve(&[("DATABASE_URL", &world.url_as("app"))]);
     world.db.run("set role app");
     for change in [
@@ -100,7 +94,7 @@ fn what_can_no_longer_be_watched_is_served_from_postgres_until_install_mends_it(
     for (round, damage) in (1..).zip([
         "alter table items disable trigger all",
         "alter table items disable trigger all; alter table items enable trigger all",
-        "do $$ begin execute format('drop function larder.note_%s_grp cascade', 'items'::regclass::oid); end $$",
+        "do $$ begin execute format('drop function larder_note_%s cascade', 'items'::regclass::oid); end $$",
         "create table child () inherits (items)",
         "create table fresh (like items); insert into fresh table items; drop table items cascade; alter table fresh rename to items",
         "drop schema larder cascade",
@@ -127,9 +121,9 @@ fn what_can_no_longer_be_watched_is_served_from_postgres_until_install_mends_it(
 fn a_write_between_disabling_and_enabling_the_trigger_is_noticed() {
     let world = World::items();
     let app = world.serve(&[]);
-    let trigger = world.db.run("select tgname from pg_trigger where tgrelid = 'items'::regclass");
+    let enable = world.db.run("select string_agg('enable always trigger ' || tgname, ', ') from pg_trigger where tgrelid = 'items'::regclass");
     let change = format!(
-        "begin; alter table items disable trigger all; update items set v = 1; alter table items enable always trigger {trigger}; commit"
+        "begin; alter table items disable trigger all; update items set v = 1; alter table items {enable}; commit"
     );
     world.assert_follows(&app, "/groups/2", "select id, v from items where grp = 2", &change);
 }

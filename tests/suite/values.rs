@@ -33,6 +33,8 @@ fn the_whole_body_is_never_taken_for_a_field_named_body() {
         "insert into comments (extra, body) values (:body, :body)",
         "insert into comments (body) values ('a'), (:body)",
         "update comments set body = body || :body",
+        "update comments set body = nullif(:body, 'null')",
+        "with x as (select :body b) insert into comments (body) select b from x",
     ] {
         let world = World::uninstalled(schema, &[&format!("-- POST /comments\n-- @public\n{sql}")]);
         assert_has(&fails(&mut world.command(&["check"], &[])), "`:body.body`");

@@ -18,49 +18,62 @@ const FUNCTIONS: &str = "
     create view offers as select * from items where '2030-01-01' > ('now'::text)::timestamptz;
     create view todays as select * from items where '2030-01-01' > ('today'::varchar)::date;
     create view labelled as select 'now'::text as label;
+    create function dynamic() returns int language plpgsql stable
+      as $$ declare n int; begin execute 'select max(v) from items' into n; return n; end $$;
+    create function backend() returns int language sql stable as 'select pg_backend_pid()';
     create extension file_fdw; create server files foreign data wrapper file_fdw;
     create foreign table outside (n int) server files options (filename '/dev/null');";
 
 #[test]
 fn check_says_what_each_route_watches_or_why_it_is_not_cached() {
     let cases = [
-        ("table outer_view", "cached; watches all of items"),
+        (
+            "table outer_view",
+            "cached\n    items: any row, because no column of it must equal a value; columns grp, id, v",
+        ),
         (
             "select twice(v), to_char(v, '9'), json_build_object('a', v), current_user from items",
-            "cached; watches all of items",
+            "; column v\n",
         ),
-        ("select (select 1 from items where false)", "cached; watches all of items"),
-        ("select 'now playing' as title", "cached; watches no table"),
-        ("-- @reads outer_view\nselect total()", "cached; watches all of items"),
+        ("select (select 1 from items where false)", "cached\n    items: any row"),
+        ("select 'now playing' as title", "cached\n"),
+        ("-- @reads outer_view\nselect total()", "cached\n    items: any row"),
+        ("-- @reads items\nselect total()", "note: @reads is not needed, and can go"),
         (
-            "-- @watch items.grp = :g\nselect * from outer_view where grp = :g",
-            "cached; watches items.grp = :g",
+            "-- @watch items.grp = :g\nselect id from outer_view where grp = :g",
+            "items: rows where grp = :g; column id\n    note: the @watch on items is not used, and can go",
+        ),
+        ("select v from items where grp::text = :g", "items: any row"),
+        ("select total()", "cached\n    items: any row"),
+        ("select liar()", "cached\n    items: any row"),
+        ("select sneaky(v) from items", "items: any row, because total() reads it; all columns"),
+        ("select 1 ### 2", "items: any row, because total() reads it"),
+        (
+            "select dynamic()",
+            "not cached: dynamic() runs dynamic SQL; list all that it can read with `@reads`",
+        ),
+        ("-- @reads nothing\nselect dynamic()", "items: any row, because dynamic() reads it"),
+        ("select query_to_xml('table items', true, true, '')", "not cached: query_to_xml() runs dynamic SQL"),
+        (
+            "-- @reads nothing\nselect query_to_xml('table items', true, true, '')",
+            "cached\n    items: any row",
         ),
         (
-            "-- @watch items.grp = :g\n-- @reads items\nselect total(), :g::int",
-            "cached; watches items.grp = :g",
+            "select backend()",
+            "not cached: backend() calls pg_backend_pid(), which depends on more than tables",
         ),
-        (
-            "-- @watch items.id = :g\nselect b.v from items a join items b using (grp) where a.id = :g",
-            "all of items\n    note: the @watch on items is ignored: it is read 2 times",
-        ),
-        ("-- @watch outer_view.grp = :g\nselect * from outer_view where grp = :g", "it is a view"),
-        ("-- @watch items.grp = :g\nselect * from items where grp::text = :g", "the parameter is text"),
-        ("select total()", "not cached: total() may read tables; list them, such as `-- @reads items`"),
-        ("select liar()", "not cached: liar() may read tables"),
-        ("select sneaky(v) from items", "not cached: add_total() may read tables"),
-        ("select 1 ### 2", "not cached: add_total() may read tables"),
+        ("select xmax from items", "not cached: it reads xmax"),
         ("-- @reads items\nselect loose()", "not cached: loose() is volatile"),
         ("-- @reads nothing\nselect dated()", "not cached: dated() uses the clock"),
         ("-- @reads nothing\nselect since()", "not cached: since() uses the clock"),
         ("-- @reads nothing\nselect aged('2000-01-01')", "not cached: aged() uses the clock"),
-        ("-- @reads nothing\nselect total()", "cached; watches all of items"),
+        ("-- @reads nothing\nselect total()", "cached\n    items: any row"),
         ("select now()", "not cached: now() depends on more than tables"),
         ("select current_date", "not cached: it reads the clock"),
         ("select 'now'::timestamptz", "not cached: it reads the clock"),
         ("table offers", "not cached: it reads the clock"),
         ("table todays", "not cached: it reads the clock"),
-        ("table labelled", "cached; watches no table"),
+        ("table labelled", "(public)\n    cached\n"),
         ("select age(date '2000-01-01')", "not cached"),
         ("select random()", "not cached: random() is volatile"),
         ("select current_setting('work_mem')", "not cached"),
@@ -72,7 +85,7 @@ fn check_says_what_each_route_watches_or_why_it_is_not_cached() {
         ("-- @fresh-within 0s\nselect now()", "not cached"),
         (
             "-- @fresh-within 1m\nselect now(), v from items",
-            "cached by time, as now() depends on more than tables; watches all of items",
+            "cached by time, as now() depends on more than tables\n    items: any row",
         ),
         ("-- @cache off\ntable items", "not cached: it has `@cache off`"),
     ];

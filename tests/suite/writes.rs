@@ -46,7 +46,7 @@ fn every_kind_of_statement_invalidates() {
 
 #[test]
 fn a_write_leaves_other_watched_values_cached() {
-    let list = "-- GET /list\n-- @public\n-- @param grp = null\n-- @watch items.grp = :grp
+    let list = "-- GET /list\n-- @public\n-- @param grp = null
         select id, v from items where :grp::int[] is null or grp = any(:grp) order by id";
     let world = World::new(ITEMS, &[BY_GROUP, list]);
     let app = world.serve(&[]);
@@ -74,7 +74,7 @@ fn partitions_and_inheritance_invalidate_from_either_side() {
     let routes = [
         BY_GROUP,
         "-- GET /low\n-- @public\nselect v from low",
-        "-- GET /parent/{grp}\n-- @public\n-- @watch parent.grp = :grp\nselect v from parent where grp = :grp",
+        "-- GET /parent/{grp}\n-- @public\nselect v from parent where grp = :grp",
         "-- GET /child\n-- @public\nselect v from child",
     ];
     let world = World::new(schema, &routes);
@@ -153,15 +153,13 @@ fn values_that_are_equal_but_written_differently_share_a_tag() {
     ];
     let route = |column: &str| {
         let cast = if column == "i" { "::bigint" } else { "" };
-        format!(
-            "-- GET /{column}/{{x}}\n-- @public\n-- @watch t.{column} = :x\nselect v from t where {column} = :x{cast}"
-        )
+        format!("-- GET /{column}/{{x}}\n-- @public\nselect v from t where {column} = :x{cast}")
     };
     let routes = columns.map(|(column, _)| route(column));
     let world = World::new(schema, &routes.each_ref().map(String::as_str));
     let report = world.check();
-    assert_has(&report, "cannot hash the type money");
-    assert_eq!(report.matches("is ignored").count(), 1, "{report}");
+    assert_has(&report, "any row, because cash is compared as another type, or as one with no hash");
+    assert_eq!(report.matches("any row").count(), 1, "{report}");
 
     let app = world.serve(&[]);
     let paths = columns.map(|(column, value)| format!("/{column}/{value}"));
@@ -196,12 +194,8 @@ fn a_slow_load_that_began_before_an_update_does_not_hide_it() {
 
 #[test]
 fn a_missing_row_is_cached_until_it_appears() {
-    let world = World::new(
-        ITEMS,
-        &[
-            "-- GET /items/{id}\n-- @public\n-- @one\n-- @watch items.id = :id\nselect v from items where id = :id",
-        ],
-    );
+    let world =
+        World::new(ITEMS, &["-- GET /items/{id}\n-- @public\n-- @one\nselect v from items where id = :id"]);
     let app = world.serve(&[]);
     app.warm("/items/9").problem(404, "not_found");
     world.db.run("insert into items values (9, 9, 9)");

@@ -3,8 +3,6 @@
 -- @public
 -- @one
 -- @max-age 30
--- @watch kitchens.id = :id
--- @watch menu_items.kitchen_id = :id
 select k.id, k.name, k.cuisine,
        (select coalesce(json_agg(i order by i.id), '[]')
         from (select id, name, description, price_cents, available

@@ -12,7 +12,7 @@ pub const MENU: &str = "/v1/kitchens/7/menu";
 /// Two groups of rows, and routes over them.
 pub const ITEMS: &str = "create table items (id int primary key, grp int not null, v int not null default 0);
     insert into items values (1, 1), (2, 1), (3, 2);";
-pub const BY_GROUP: &str = "-- GET /groups/{grp}\n-- @public\n-- @watch items.grp = :grp
+pub const BY_GROUP: &str = "-- GET /groups/{grp}\n-- @public
     select id, v from items where grp = :grp order by id";
 
 pub fn repository(path: &str) -> PathBuf {
