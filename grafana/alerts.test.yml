@@ -295,11 +295,19 @@ tests:
       - *up
       - series: 'larder_routes_missing_triggers{job="larder", instance="a"}'
         values: 2x20
-    promql_expr_test:
+      - series: 'larder_table_missing_trigger{job="larder", instance="a", table="items"}'
+        values: 1x20
+    alert_rule_test:
       - eval_time: 15m
-        expr: sum without (alertstate, job) (ALERTS{alertstate="firing"})
-        exp_samples:
-          - {value: 1, labels: '{alertname="LarderMissingTriggers", severity="ticket"}'}
+        alertname: LarderMissingTriggers
+        exp_alerts:
+          - exp_labels: {job: larder, severity: ticket}
+            exp_annotations:
+              summary: Routes are not cached, because their changes are not logged
+              description: >-
+                Routes that go to Postgres: 2. Their answers are correct. Tables with no working trigger: items.
+                Run `larder install`.
+              runbook_url: /runbooks/missing-triggers.md
 
   - name: triggers that are missing during a migration fire nothing
     interval: 1m

@@ -122,7 +122,10 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: Routes are not cached, because their changes are not logged
-          description: "Routes that run their query for every request: {{ $value }}. Their answers are correct."
+          description: >-
+            Routes that go to Postgres: {{ $value }}. Their answers are correct. Tables with no working trigger:
+            {{- range query "max by (table) (larder_table_missing_trigger)" | sortByLabel "table" }} {{ .Labels.table }}{{ else }} none{{ end }}.
+            Run `larder install`.
           runbook_url: "{{ $externalLabels.larder_docs }}/runbooks/missing-triggers.md"
 
       - alert: LarderAuditMismatch
@@ -130,7 +133,7 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.instance }} served an outdated answer"
-          description: A hit differed from Postgres and was replaced. The log names the route; check its @watch and @reads.
+          description: A hit differed from Postgres, so its route is no longer cached. The log names it; check its @watch and @reads.
           runbook_url: "{{ $externalLabels.larder_docs }}/runbooks/audit-mismatch.md"
 
       - alert: LarderChangeLogLarge

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
+use crate::activity::Activity;
 use crate::cache::Cache;
 use crate::changes::{self, Feed};
 use crate::clock::Moment;
@@ -60,15 +61,16 @@ impl Engine {
     }
 
     fn assemble(settings: &Settings) -> Result<Self> {
-        let metrics = Arc::new(Metrics::new());
+        let (metrics, activity) = (Arc::new(Metrics::new()), Arc::<Activity>::default());
         let database = Arc::new(Database::new(settings, metrics.clone())?);
         let connector = match given(&settings.feed_url) {
             Some(url) => Arc::new(Connector::new("LARDER_FEED_URL", Some(url))?),
             None => database.connector.clone(),
         };
-        let redis = Arc::new(Redis::start(settings, &metrics)?);
-        let feed = changes::start_feed(connector.clone(), database.clone(), metrics.clone());
-        let cache = Arc::new(Cache::new(settings, feed.clone(), redis.clone(), metrics.clone()));
+        let redis = Arc::new(Redis::start(settings, activity.clone(), &metrics)?);
+        let feed =
+            changes::start_feed(connector.clone(), database.clone(), activity.clone(), metrics.clone());
+        let cache = Arc::new(Cache::new(settings, feed.clone(), redis.clone(), activity, metrics.clone()));
         let planner = Arc::new(Planner::new(cache.clone(), database.clone(), feed.clone(), metrics.clone()));
         let tasks = [
             actix::spawn(changes::keep_up(connector, feed.clone(), metrics.clone())),

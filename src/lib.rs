@@ -32,6 +32,7 @@
 
 #![warn(missing_docs)]
 
+mod activity;
 mod body;
 mod cache;
 mod changes;

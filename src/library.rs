@@ -54,7 +54,7 @@ impl Larder {
             );
         }
         let session = database.connector.session(None).await.map_err(|failure| anyhow!(failure))?;
-        installation.run(&session).await?;
+        installation.run(&session).await?.iter().for_each(|refusal| tracing::warn!("{refusal}"));
         self.committed().await;
         settle(|| planner.is_up_to_date()).await;
         Ok(())

@@ -44,6 +44,7 @@ pub struct Metrics {
     pub feed_errors: IntCounter,
     pub log_bytes: IntGauge,
     pub routes_missing_triggers: IntGauge,
+    pub table_missing_trigger: IntGaugeVec,
 }
 
 impl Metrics {
@@ -155,6 +156,11 @@ impl Metrics {
             routes_missing_triggers: gauge(
                 "larder_routes_missing_triggers",
                 "Routes that should be cached and whose changes are not being logged.",
+            ),
+            table_missing_trigger: gauges(
+                "larder_table_missing_trigger",
+                &["table"],
+                "1 for each table whose changes a route needs and that are not being logged.",
             ),
             registry,
         }

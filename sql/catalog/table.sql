@@ -18,10 +18,11 @@ statistics as materialized (
   select attname, n_distinct, inherited from pg_stats, pg_class c join pg_namespace n on n.oid = c.relnamespace
   where c.oid = $1 and (schemaname, tablename) = (n.nspname, c.relname) and n_distinct <> 0
 ),
-log (namespace, changes, lease) as (
-  select n.oid, changes.oid, lease.oid from pg_namespace n
+log (namespace, changes, lease, gap) as (
+  select n.oid, changes.oid, lease.oid, gap.oid from pg_namespace n
   join pg_class changes on (changes.relnamespace, changes.relname) = (n.oid, 'larder_changes')
   join pg_class lease on (lease.relnamespace, lease.relname) = (n.oid, 'larder_logs_until')
+  join pg_class gap on (gap.relnamespace, gap.relname) = (n.oid, 'larder_last_gap')
   where nspname = 'larder'
 )
 select jsonb_build_object(
@@ -56,17 +57,28 @@ select jsonb_build_object(
     select to_jsonb((indkey::int2[])[0:indnkeyatts - 1]) from pg_index
     where indrelid = c.oid and indisunique and indisvalid and indpred is null),
   'logs', array(
-    select header from log, pg_proc p, lateral (select substring(prosrc from '^-- larder 2 ([^\r\n]*)')::jsonb) as h (header)
+    -- After a restore the function names another OID, so open sessions would not notice a new collation.
+    select case when header ->> 'table' = c.oid::text then header else jsonb_set(header, '{keys}', (header -> 'keys')
+      - array(select attname::text from pg_attribute where attrelid = c.oid and attcollation <> 0)) end
+    from log, pg_proc p, lateral (select substring(prosrc from '^-- larder 2 ([^\r\n]*)')::jsonb) as h (header)
     where p.oid in (select tgfoid from pg_trigger where tgrelid = c.oid) and prosrc like '-- larder 2 %' and prosecdef
       -- A function that may not log stays silent.
       and has_schema_privilege(proowner, log.namespace, 'usage') and has_table_privilege(proowner, log.changes, 'insert')
-      and has_sequence_privilege(proowner, log.lease, 'select, usage')
+      and has_sequence_privilege(proowner, log.lease, 'select, usage') and has_sequence_privilege(proowner, log.gap, 'update')
       and not exists (
         select from members m where m.relkind = 'r' and 2 <> (
           select count(distinct tgtype) from pg_trigger
           where tgrelid = m.oid and tgfoid = p.oid and tgenabled = 'A' and tgattr = ''
             and (tgtype = 17 and tgqual is null or tgtype = 13 and tgqual::text !~ '{VAR ')))
     order by header ->> 'table' <> c.oid::text, p.oid),
+  'trigger_states', array(
+    select distinct tgenabled::text from pg_trigger where tgrelid = any(array(table family)) and tgname ~ '^larder_note_'),
+  'extension', (
+    select extname from pg_depend join pg_extension e on e.oid = refobjid
+    where (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e')),
+  'roles', array(
+    select relowner::bigint where c.relkind = 'v'
+    union select proowner::bigint from pg_trigger join pg_proc p on p.oid = tgfoid where tgrelid = c.oid and tgname ~ '^larder_note_'),
   'runs_code', exists (
     select from pg_trigger t join pg_proc p on p.oid = tgfoid
     where tgrelid = any(array(table family)) and prosrc not like '-- larder 2 %' and proname !~ '^RI_FKey_(check|noaction|restrict)'),

@@ -25,7 +25,7 @@ begin
     mask bigint not null,
     table_id integer not null,
     tags bigint[]
-  );
+  ) with (vacuum_truncate = false);
   create index on larder.larder_changes (xid);
 
   -- Past snapshots. The oldest is the horizon: every commit that it cannot see is in the log.
@@ -50,6 +50,9 @@ begin
   -- The Unix time at which the triggers stop logging. It is a sequence because writers must
   -- see its latest value whatever their isolation level, and take no predicate lock.
   create sequence larder.larder_logs_until;
+
+  -- The last transaction that found the log locked, and went on without logging.
+  create sequence larder.larder_last_gap;
 
   -- Default privileges must not let other roles read or forge the log.
   execute (

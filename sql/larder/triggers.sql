@@ -70,12 +70,23 @@ begin
     end if;
     %7$s
     if (%8$s) is not true then return null; end if;
+    lock larder.larder_changes in row exclusive mode nowait;
   exception when others then
     mask := null;
     tags := null;
     begin
       if (%8$s) is not true then return null; end if;
-    exception when others then
+      lock larder.larder_changes in row exclusive mode nowait;
+    exception when lock_not_available then
+      -- REINDEX or VACUUM FULL has the log, or waits for it. The write goes on, and ends the epoch instead.
+      begin
+        perform pg_catalog.setval('larder.larder_last_gap', pg_catalog.pg_current_xact_id()::pg_catalog.text::pg_catalog.int8),
+          pg_catalog.set_config('larder.whole_%2$s', 'yes', true);
+      exception when others then
+        null;
+      end;
+      return null;
+    when others then
       return null;
     end;
     if tg_op operator(pg_catalog.=) 'UPDATE' then
@@ -132,10 +143,10 @@ begin atomic
 end;
 
 -- Puts a trigger on a table and on all its descendants, or mends and widens the one that is there.
--- With `narrows` it logs no more than is asked for here.
+-- With `narrows` it logs no more than is asked for here. It returns null, or why the table refuses.
 create or replace function larder.watch_table(
   target regclass, keys text[] default '{}', columns text[] default null, narrows boolean default false
-) returns void
+) returns text
 language plpgsql set search_path = pg_catalog, pg_temp
 as $$
 declare
@@ -158,7 +169,7 @@ begin
     if not has_table_privilege(owner, 'larder.larder_changes', 'select') then
       execute format(
         'grant usage on schema larder to %1$s; grant select on larder.larder_changes, larder.larder_epoch, '
-        'larder.larder_snapshots, larder.larder_logs_until to %1$s', owner);
+        'larder.larder_snapshots, larder.larder_logs_until, larder.larder_last_gap to %1$s', owner);
     end if;
   end loop;
 
@@ -221,6 +232,13 @@ begin
       execute format('alter table %s enable always trigger %I', member, coalesce(present.tgname, present.name));
     end loop;
   end loop;
+  return null;
+exception
+  when lock_not_available or deadlock_detected then
+    raise;
+  when others then
+    raise warning '% is not watched: %', target, sqlerrm;
+    return sqlerrm;
 end
 $$;
 

@@ -9,15 +9,15 @@ begin
     select oid from pg_proc
     where pronamespace = to_regnamespace('larder')
       and proname in (
-        'position_of', 'server_identity', 'unbroken_epoch', 'changes_between', 'read_changes', 'renew_lease',
+        'position_of', 'server_identity', 'unbroken_epoch', 'has_older_writer', 'changes_between',
+        'read_changes', 'renew_lease',
         'prune_changes', 'prune', 'trigger_header', 'trigger_source', 'own_trigger_function', 'widened_header',
         'watch_table', 'unwatch_another', 'upgrade', 'schema_version')
-    order by proname = 'server_identity'
   loop
     execute format('drop function %s', routine);
   end loop;
   drop table if exists larder.larder_changes, larder.larder_snapshots, larder.larder_epoch;
-  drop sequence if exists larder.larder_logs_until;
+  drop sequence if exists larder.larder_logs_until, larder.larder_last_gap;
   begin
     drop schema if exists larder;
   exception when dependent_objects_still_exist then

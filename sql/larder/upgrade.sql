@@ -49,7 +49,8 @@ grant execute on function
   larder.read_changes(text, text), larder.renew_lease(), larder.prune_changes(interval), larder.prune(interval)
 to public;
 
--- What a superuser has just made goes to the role that installed first, or its next `install` would fail.
+-- All of it belongs to the log's owner. Otherwise an upgrade by a superuser would lock out the role that
+-- installed first, and a script that gives every table a new owner would leave the functions without rights.
 do $$
 declare
   owner regrole := (
@@ -62,9 +63,13 @@ begin
     where pronamespace = 'larder'::regnamespace and proowner <> owner and xmin = pg_current_xact_id()::xid
     union all
     select 'table ' || oid::regclass from pg_class
-    where relnamespace = 'larder'::regnamespace and relowner <> owner and relkind <> 'i' and xmin = pg_current_xact_id()::xid
+    where relnamespace = 'larder'::regnamespace and relowner <> owner
+      and relname in ('larder_changes', 'larder_snapshots', 'larder_epoch', 'larder_logs_until', 'larder_last_gap')
   loop
     execute format('alter %s owner to %s', object, owner);
   end loop;
+  if not has_schema_privilege(owner, 'larder', 'usage') then
+    execute format('grant usage on schema larder to %s', owner);
+  end if;
 end
 $$;

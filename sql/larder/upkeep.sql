@@ -18,8 +18,12 @@ begin
 
   -- A new epoch is completed by a second call, whose transaction id is newer than that of
   -- every writer that saw the old lease.
+  -- A third lets it begin while only other databases have older transactions.
   update larder.larder_epoch
-  set lease = renewed, written_by = pg_current_xact_id(), complete_from = coalesce(complete_from, pg_current_xact_id())
+  set lease = renewed, written_by = pg_current_xact_id(), complete_from = case
+    when complete_from is null then pg_current_xact_id()
+    when larder.has_older_writer(complete_from) then complete_from
+    else '0' end
   where epoch = unbroken;
   if found then
     return;
@@ -31,7 +35,7 @@ begin
   -- A restore brings rows from another server's future, which pruning would never reach.
   delete from larder.larder_changes where xid >= pg_snapshot_xmax(pg_current_snapshot());
   insert into larder.larder_snapshots values (begun, clock_timestamp(), before);
-  insert into larder.larder_epoch values (begun, larder.server_identity(), renewed, pg_current_xact_id(), null);
+  insert into larder.larder_epoch values (begun, (select * from larder.server_identity()), renewed, pg_current_xact_id(), null);
 end
 $$;
 
@@ -40,7 +44,7 @@ create or replace function larder.prune_changes(keep interval default '5 minutes
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 as $$
 declare
-  horizon larder.larder_snapshots;
+  horizon record;
   deleted bigint;
 begin
   -- A serializable reader of the log can abort a writer, and a snapshot counts its own
@@ -77,7 +81,8 @@ language sql as 'select larder.prune_changes(keep)';
 -- On a first install no trigger exists yet, so no older transaction has anything to log.
 do $$
 begin
-  if to_regprocedure('larder.schema_version()') is null and not exists (select from larder.larder_epoch) then
+  if to_regprocedure('larder.schema_version()') is null and not exists (select from larder.larder_epoch)
+    and not exists (select from pg_proc where proname ~ '^larder_note_') then
     perform larder.renew_lease();
     update larder.larder_epoch set complete_from = '0' where true;
   end if;

@@ -28,6 +28,7 @@ pub use self::read::Request;
 pub use self::rules::{Rules, Trust};
 pub use self::source::{ErrorKind, Load, Loaded, Source, SourceError};
 use self::{load::KeyLoader, memory::Memory, sharing::SharedLoad, slots::Slots, tiers::Tiers};
+use crate::activity::Activity;
 use crate::changes::Feed;
 use crate::clock::{AtomicMoment, Moment};
 use crate::metrics::Metrics;
@@ -38,6 +39,7 @@ pub struct Cache {
     tiers: Arc<Tiers>,
     loads: Slots<Arc<SharedLoad>>,
     feed: Arc<Feed>,
+    activity: Arc<Activity>,
     metrics: Arc<Metrics>,
     ttl: Duration,
     audit_interval: Duration,
@@ -45,7 +47,13 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(settings: &Settings, feed: Arc<Feed>, redis: Arc<Redis>, metrics: Arc<Metrics>) -> Self {
+    pub fn new(
+        settings: &Settings,
+        feed: Arc<Feed>,
+        redis: Arc<Redis>,
+        activity: Arc<Activity>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
         let memory_bytes = u64::from(settings.memory_mb) << 20;
         metrics.memory_limit_bytes.set(memory_bytes.cast_signed());
         let first_audit = if settings.audit_interval_ms == 0 { Moment::LATEST } else { Moment::EARLIEST };
@@ -53,6 +61,7 @@ impl Cache {
             tiers: Arc::new(Tiers::new(Memory::new(memory_bytes), redis, feed.clone())),
             loads: Slots::default(),
             feed,
+            activity,
             metrics,
             ttl: Duration::from_secs(settings.ttl_seconds.into()),
             audit_interval: Duration::from_millis(settings.audit_interval_ms),

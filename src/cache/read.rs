@@ -89,6 +89,7 @@ struct Read<'a> {
 
 impl<'a> Read<'a> {
     fn new(cache: &'a Cache, rules: &'a Rules, request: &'a Request) -> Self {
+        cache.activity.note(request.arrived);
         Self { cache, rules, request, feed_is_late: false, in_redis: None, outage: None }
     }
 

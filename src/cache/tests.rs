@@ -104,9 +104,9 @@ fn on_stage(is_logged: bool, story: impl AsyncFnOnce(Stage)) {
             leeway: Default::default(),
             trust: Trust::after(None),
         });
-        let redis = Arc::new(Redis::start(&settings, &metrics).unwrap());
+        let redis = Arc::new(Redis::start(&settings, Arc::default(), &metrics).unwrap());
         story(Stage {
-            cache: Rc::new(Cache::new(&settings, feed, redis, metrics)),
+            cache: Rc::new(Cache::new(&settings, feed, redis, Arc::default(), metrics)),
             rules,
             source: Rc::default(),
         })

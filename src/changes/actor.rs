@@ -7,19 +7,21 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, SpawnHandle, WrapFuture};
-use tokio_postgres::types::Oid;
 use tracing::{info, warn};
 
 use super::epoch::Epoch;
 use super::feed::{Command, Feed, PATIENCE};
 use super::poll::{Cursor, Poll, Poller};
-use super::schema::{Objects, SchemaCheck, Versions};
+use super::schema::{ObjectLists, Objects, SchemaCheck, Versions};
+use crate::activity::Activity;
 use crate::clock::Moment;
 use crate::metrics::Metrics;
 use crate::postgres::{Connector, Database, Failure};
 
 /// Half of the default bound, so that a hit normally finds a recent enough poll.
 const INTERVAL: Duration = Duration::from_millis(50);
+/// Hosts bill for statements. The first request afterwards waits for a poll of its own.
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 /// While requests wait for a server that is restarting. They would flood it if they found it back first.
 const PAUSE_WHILE_WANTED: Duration = Duration::from_millis(20);
@@ -30,13 +32,19 @@ const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(500);
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 
 /// Starts the actor on the current actix system.
-pub fn start_feed(connector: Arc<Connector>, database: Arc<Database>, metrics: Arc<Metrics>) -> Arc<Feed> {
+pub fn start_feed(
+    connector: Arc<Connector>,
+    database: Arc<Database>,
+    activity: Arc<Activity>,
+    metrics: Arc<Metrics>,
+) -> Arc<Feed> {
     let context = Context::<ChangeFeed>::new();
     let feed = Arc::new(Feed::new(context.address().recipient()));
     context.run(ChangeFeed {
         connector,
         database,
         feed: feed.clone(),
+        activity,
         metrics,
         poller: None,
         cursor: Cursor::default(),
@@ -59,6 +67,7 @@ struct ChangeFeed {
     connector: Arc<Connector>,
     database: Arc<Database>,
     feed: Arc<Feed>,
+    activity: Arc<Activity>,
     metrics: Arc<Metrics>,
     /// Absent while a poll has it, and after a failure.
     poller: Option<Box<Poller>>,
@@ -75,7 +84,7 @@ struct ChangeFeed {
     checks: Vec<Weak<SchemaCheck>>,
     /// They join the others when a poll begins, so that the poll reads their objects.
     new_checks: Vec<Weak<SchemaCheck>>,
-    objects: Rc<(Vec<Oid>, Vec<String>)>,
+    objects: Rc<ObjectLists>,
     /// What `checks` were last made against.
     versions: Option<Versions>,
     environment: Option<i64>,
@@ -94,6 +103,7 @@ impl ChangeFeed {
     fn schedule(&mut self, context: &mut Context<Self>) {
         let due = match (self.failed_at, self.feed.wanted.load(SeqCst)) {
             (None, true) => Moment::EARLIEST,
+            (None, false) if self.activity.is_idle() => self.feed.seen() + IDLE_INTERVAL,
             (None, false) => self.feed.seen() + INTERVAL,
             (Some(at), true) if self.feed.failed_until.get() != Moment::LATEST => at + PAUSE_WHILE_WANTED,
             (Some(at), _) => at + PAUSE_AFTER_FAILURE,
@@ -114,7 +124,7 @@ impl ChangeFeed {
 
         let poller = self.poller.take().filter(|_| !mem::take(&mut self.must_reconnect));
         let (connector, since, objects) = (self.connector.clone(), self.cursor.clone(), self.objects.clone());
-        let (unchecked, deadline) = (self.versions.is_none(), self.deadline);
+        let deadline = self.deadline;
         let poll = async move {
             let mut poller = match poller {
                 Some(poller) => poller,
@@ -125,7 +135,7 @@ impl ChangeFeed {
                 }
             };
             let sent = Moment::now();
-            let poll = (sent + deadline).limit(poller.poll(&since, &objects, unchecked)).await;
+            let poll = (sent + deadline).limit(poller.poll(&since, &objects)).await;
             Ok((poll.ok_or(Failure::Timeout)??, sent, poller))
         };
         context.spawn(poll.into_actor(self).map(move |outcome, actor, context| {
@@ -150,13 +160,13 @@ impl ChangeFeed {
         self.checks.retain(|check| check.strong_count() > 0);
         let mut objects = Objects::default();
         self.checks.iter().filter_map(Weak::upgrade).for_each(|check| objects.extend(&check.objects));
-        self.objects = objects.to_parameters().into();
+        self.objects = objects.to_lists().into();
         self.versions = None;
     }
 
     /// `seen` moves last: whoever reads it then finds the marks and the checks up to date.
     fn apply(&mut self, poll: Poll, sent: Moment) {
-        let Poll { cursor, log, server_time, position, horizon, changes, versions } = poll;
+        let Poll { cursor, log, server_time, position, horizon, changes, versions, .. } = poll;
         self.feed.clock_offset[0].store(server_time - Moment::now().0, SeqCst);
         self.feed.clock_offset[1].store(server_time - sent.0, SeqCst);
         self.round_trips = [sent.elapsed(), self.round_trips[0], self.round_trips[1]];
@@ -266,7 +276,9 @@ mod tests {
             let database =
                 Arc::new(Database::new(&crate::Settings::new(server.url()), metrics.clone()).unwrap());
             let (arbiter, (sender, started)) = (Arbiter::new(), tokio::sync::oneshot::channel());
-            arbiter.spawn_fn(|| drop(sender.send(start_feed(database.connector.clone(), database, metrics))));
+            arbiter.spawn_fn(|| {
+                drop(sender.send(start_feed(database.connector.clone(), database, Arc::default(), metrics)))
+            });
             let feed = started.await.unwrap();
             assert!(feed.catch_up_within(Moment::now(), Moment::now(), Duration::from_secs(10)).await);
 

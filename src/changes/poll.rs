@@ -1,16 +1,17 @@
 //! The feed's connection, and what one poll asks on it.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio_postgres::types::{Oid, ToSql, Type};
+use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Error, Row, Statement};
 
 use super::epoch::LogState;
 use super::marks::Change;
-use super::schema::Versions;
+use super::schema::{ObjectLists, Versions};
 use crate::clock::Moment;
-use crate::postgres::{Connector, Failure, Query, SERVER, Session, pipelined};
+use crate::postgres::{Connector, Failure, Query, SERVER, Session, pipelined, set_all};
 
 /// Settings such as the time zone can change with no commit, so the catalog is also read this often.
 const CATALOG_INTERVAL: Duration = Duration::from_secs(1);
@@ -19,11 +20,11 @@ const LOG_RETRY: Duration = Duration::from_secs(1);
 
 /// A serializable poll could abort another application's transaction.
 const MODE: &str = "isolation level read committed, read only";
-const SETTINGS: [&str; 4] = [
-    "statement_timeout = '30s'",
-    "jit = off",
-    "enable_seqscan = off",
-    "plan_cache_mode = force_generic_plan",
+const SETTINGS: [(&str, &str); 4] = [
+    ("statement_timeout", "30s"),
+    ("jit", "off"),
+    ("enable_seqscan", "off"),
+    ("plan_cache_mode", "force_generic_plan"),
 ];
 
 /// From the catalog alone, so that it cannot fail. Version 1 has no `schema_version`.
@@ -60,6 +61,8 @@ pub struct Poll {
     pub changes: Vec<Change>,
     /// Absent when nothing can have changed them.
     pub versions: Option<Versions>,
+    /// When Postgres last planned the statement.
+    planned_at: f64,
 }
 
 struct Prepared {
@@ -71,8 +74,12 @@ pub struct Poller {
     session: Session,
     /// Behind a pooler each statement needs a transaction to carry its settings.
     begin: Option<String>,
+    /// What the statements were written for.
+    objects: Rc<ObjectLists>,
     with_log: Prepared,
     without_log: Prepared,
+    /// The last versions that had their members, and when that statement was planned.
+    with_members: Option<(f64, Versions)>,
     has_log: bool,
     log_retry_at: Moment,
     catalog_due: Moment,
@@ -81,49 +88,46 @@ pub struct Poller {
 impl Poller {
     pub async fn connect(connector: Arc<Connector>) -> Result<Self, Failure> {
         let session = connector.session(None).await?;
-        let set = |scope: &str| SETTINGS.map(|setting| format!("set {scope} {setting}")).join("; ");
-        let begin = connector.is_pooled().then(|| format!("begin {MODE}; {}", set("local")));
+        let begin = connector.is_pooled().then(|| format!("begin {MODE}; {}", set_all(&SETTINGS, true)));
         if begin.is_none() {
-            let setup = format!("set session characteristics as transaction {MODE}; {}", set("session"));
+            let setup =
+                format!("set session characteristics as transaction {MODE}; {}", set_all(&SETTINGS, false));
             session.batch_execute(&setup).await?;
         }
-        // One statement, and so one round trip. It reads the catalog only if something may have changed it.
-        let unprepared = |from: &str| {
-            let sql = format!(
-                "select {SERVER}, date_part('epoch', clock_timestamp()), polled.*, \
-                   case when $5 or (polled.epoch, polled.snapshot) is distinct from ($3, $4) then {} end as versions \
-                 from {from} as polled",
-                Versions::SQL
-            );
-            let types = vec![Type::OID_ARRAY, Type::TEXT_ARRAY, Type::TEXT, Type::TEXT, Type::BOOL];
-            Prepared { query: Query { sql, types }, statement: None }
-        };
+        let objects = Rc::default();
+        let [with_log, without_log] = statements(&objects, begin.is_some());
         Ok(Self {
             session,
             begin,
-            with_log: unprepared("larder.read_changes($3, $4)"),
-            without_log: unprepared(&format!(
-                "(select null::text as epoch, pg_current_snapshot()::text as snapshot, {} as version)",
-                version("current_user")
-            )),
+            objects,
+            with_log,
+            without_log,
+            with_members: None,
             has_log: false,
             log_retry_at: Moment::EARLIEST,
             catalog_due: Moment::EARLIEST,
         })
     }
 
-    /// Reads the log after `since`, and the versions of these objects if anything was committed or
-    /// if `objects_are_new`.
-    pub async fn poll(
-        &mut self,
-        since: &Cursor,
-        (oids, names): &(Vec<Oid>, Vec<String>),
-        objects_are_new: bool,
-    ) -> Result<Poll, Failure> {
-        let reads_catalog = objects_are_new || Moment::now() >= self.catalog_due;
-        let poll = self.read(&[&oids, &names, &since.epoch, &since.snapshot, &reads_catalog]).await?;
-        if poll.versions.is_some() {
+    /// Reads the log after `since`, and the versions of `objects` if they are new or may have changed.
+    pub async fn poll(&mut self, since: &Cursor, objects: &Rc<ObjectLists>) -> Result<Poll, Failure> {
+        if !Rc::ptr_eq(objects, &self.objects) {
+            [self.with_log, self.without_log] = statements(objects, self.begin.is_some());
+            (self.objects, self.with_members) = (objects.clone(), None);
+        }
+        let planned_at = self.with_members.as_ref().map(|(planned_at, _)| *planned_at);
+        let is_due = planned_at.is_none() || Moment::now() >= self.catalog_due;
+        let ObjectLists { oids, names, members } = &**objects;
+        let mut poll =
+            self.read(&[oids, names, members, &since.epoch, &since.snapshot, &is_due, &planned_at]).await?;
+        if let Some(versions) = &mut poll.versions {
             self.catalog_due = Moment::now() + CATALOG_INTERVAL;
+            match &self.with_members {
+                Some((planned_at, earlier)) if *planned_at == poll.planned_at => {
+                    versions.keep_members_of(earlier)
+                }
+                _ => self.with_members = Some((poll.planned_at, versions.clone())),
+            }
         }
         Ok(poll)
     }
@@ -151,8 +155,8 @@ impl Poller {
 
     /// `None` if the schema has another version now.
     async fn read_log(&mut self, values: &[&(dyn ToSql + Sync)]) -> Result<Option<Poll>, Failure> {
-        // A new epoch takes two renewals.
-        for _ in 0..3 {
+        // A new epoch takes up to three renewals.
+        for _ in 0..4 {
             let row = self.with_log.run(&self.session, &self.begin, values).await?.remove(0);
             match row.try_get("status")? {
                 "live" => return Ok(Some(Poll::with_changes(&row)?)),
@@ -163,6 +167,40 @@ impl Poller {
         }
         Err(Failure::Internal("the change log cannot be renewed".into()))
     }
+}
+
+/// For when there is a log, and for when there is none. Each is one statement, and so one round trip.
+///
+/// Thousands of partitions are too many to look at after every commit. So the statement names them,
+/// which makes Postgres parse it again after any DDL on one, and that gives `'now'` a new value.
+fn statements(objects: &ObjectLists, is_pooled: bool) -> [Prepared; 2] {
+    const PLANNED_AT: &str = "date_part('epoch', 'now'::timestamptz)";
+    let is_replanned = format!("{PLANNED_AT} is distinct from $7");
+    let named = objects.members.iter().filter(|_| !is_pooled).map(|oid| format!(", '{oid}'::regclass"));
+    let versions = Versions::SQL.replace("any($3)", &format!("any(case when {is_replanned} then $3 end)"));
+    let select = format!(
+        "select {SERVER}, date_part('epoch', clock_timestamp()), polled.*, {PLANNED_AT} as planned_at, \
+           case when $6 or (polled.epoch, polled.snapshot) is distinct from ($4, $5) or {} and {is_replanned} \
+             or array[null::regclass{}] is null then {versions} end as versions",
+        !is_pooled,
+        named.collect::<String>()
+    );
+    let without_log = format!(
+        "(select null::text as epoch, pg_current_snapshot()::text as snapshot, {} as version)",
+        version("current_user")
+    );
+    ["larder.read_changes($4, $5)", &without_log].map(|from| {
+        let types = vec![
+            Type::OID_ARRAY,
+            Type::TEXT_ARRAY,
+            Type::OID_ARRAY,
+            Type::TEXT,
+            Type::TEXT,
+            Type::BOOL,
+            Type::FLOAT8,
+        ];
+        Prepared { query: Query { sql: format!("{select} from {from} as polled"), types }, statement: None }
+    })
 }
 
 impl Prepared {
@@ -191,6 +229,7 @@ impl Poll {
             position: 0,
             horizon: 0,
             changes: Vec::new(),
+            planned_at: row.get("planned_at"),
             versions: row.get::<_, Option<Vec<i64>>>("versions").as_deref().map(Versions::from_array),
         }
     }

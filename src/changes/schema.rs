@@ -10,6 +10,7 @@ use crate::clock::{AtomicMoment, Moment};
 
 /// The object that stands for roles, operators and settings.
 const ENVIRONMENT: i64 = 0;
+const FIRST_MEMBER: i64 = 1 << 32;
 
 /// What in the catalog a route depends on.
 #[derive(Clone, Default)]
@@ -17,23 +18,40 @@ pub struct Objects {
     pub oids: BTreeSet<Oid>,
     /// Names in a function's source, which a relation or a function could take later.
     pub names: BTreeSet<String>,
+    /// The partitions and children of its tables.
+    pub members: BTreeSet<Oid>,
+}
+
+/// The parameters of [`Versions::SQL`].
+#[derive(Default)]
+pub struct ObjectLists {
+    pub oids: Vec<Oid>,
+    pub names: Vec<String>,
+    pub members: Vec<Oid>,
 }
 
 impl Objects {
+    /// Stands for the dictionaries and configurations of text search.
+    pub const TEXT_SEARCH: Oid = 1;
+
     /// What stands for a name among the versions. It is negative, so it is no OID.
     fn number(name: &str) -> i64 {
         i64::from_le_bytes(*blake3::hash(name.as_bytes()).as_bytes().first_chunk().expect("it has 32 bytes"))
             | i64::MIN
     }
 
-    /// The parameters of [`Versions::SQL`].
-    pub fn to_parameters(&self) -> (Vec<Oid>, Vec<String>) {
+    pub fn to_lists(&self) -> ObjectLists {
         let numbered = |name: &String| format!("{} {name}", Self::number(name));
-        (self.oids.iter().copied().collect(), self.names.iter().map(numbered).collect())
+        ObjectLists {
+            oids: self.oids.iter().copied().collect(),
+            names: self.names.iter().map(numbered).collect(),
+            members: self.members.iter().copied().collect(),
+        }
     }
 
     pub fn extend(&mut self, other: &Self) {
         self.oids.extend(&other.oids);
+        self.members.extend(&other.members);
         self.names.extend(other.names.iter().cloned());
     }
 }
@@ -43,7 +61,7 @@ impl Objects {
 pub struct Versions(BTreeMap<i64, Option<i64>>);
 
 impl Versions {
-    /// An expression for the versions of the OIDs `$1` and the names `$2`, which [`Self::from_array`] reads.
+    /// An expression for the versions of some [`ObjectLists`], which [`Self::from_array`] reads.
     pub const SQL: &str = concat!(
         "(select array_agg(object) || array_agg(version) from (\n",
         include_str!("../../sql/catalog/versions.sql"),
@@ -62,7 +80,17 @@ impl Versions {
             .iter()
             .map(|&oid| oid.into())
             .chain(objects.names.iter().map(|name| Objects::number(name)));
-        Self(all.chain([ENVIRONMENT]).map(|object| (object, self.get(object))).collect())
+        Self(
+            all.chain(objects.members.iter().map(|&oid| FIRST_MEMBER + i64::from(oid)))
+                .chain([ENVIRONMENT])
+                .map(|object| (object, self.get(object)))
+                .collect(),
+        )
+    }
+
+    /// For versions that were read without their members, because none had changed.
+    pub(super) fn keep_members_of(&mut self, earlier: &Self) {
+        self.0.extend(earlier.0.range(FIRST_MEMBER..));
     }
 
     pub(super) fn environment(&self) -> Option<i64> {

@@ -9,7 +9,7 @@ use tracing::warn;
 
 use super::{Feed, LogState};
 use crate::metrics::Metrics;
-use crate::postgres::{Connector, Failure};
+use crate::postgres::{Connector, Failure, set_all};
 
 const INTERVAL: Duration = Duration::from_secs(30);
 /// Soon enough that instances which never live long still prune, and late enough not to slow a start.
@@ -41,10 +41,8 @@ async fn round(connector: &Connector, metrics: &Metrics) -> Result<(), Failure> 
 
 /// Calls one of the log's functions in a transaction of its own, whatever the session's defaults.
 pub(super) async fn call(client: &Client, function: &str) -> Result<(), Error> {
-    let begin = format!(
-        "begin isolation level read committed, read write; set local statement_timeout = {}; select {function}",
-        DEADLINE.as_millis()
-    );
+    let timeout = set_all(&[("statement_timeout", &DEADLINE.as_millis().to_string())], true);
+    let begin = format!("begin isolation level read committed, read write; {timeout}; select {function}");
     let (called, ended) = tokio::join!(biased; client.batch_execute(&begin), client.batch_execute("commit"));
     called.and(ended)
 }

@@ -113,7 +113,11 @@ impl Target {
     pub async fn install(&self, prunes: bool) -> Result<()> {
         let installation = self.installation(prunes).await?;
         let session = self.connection.connector()?.session(None).await.context(UNREACHABLE)?;
-        installation.run(&session).await
+        Ok(installation
+            .run(&session)
+            .await?
+            .iter()
+            .try_for_each(|refusal| writeln!(stdout(), "warning: {refusal}"))?)
     }
 
     /// Prints how each route is cached, and returns how many ask to be and are not.

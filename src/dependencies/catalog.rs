@@ -20,6 +20,8 @@ pub struct Catalog {
     /// Those under which different texts can be equal.
     pub loose_collations: BTreeSet<Oid>,
     pub is_utf8: bool,
+    /// The tables that an extension spreads out of a trigger's sight, and how.
+    pub spread: Rc<HashMap<Oid, &'static str>>,
 }
 
 impl Catalog {
@@ -40,6 +42,11 @@ pub struct Table {
     pub unique_keys: Vec<Vec<i16>>,
     /// What the triggers log that work on every member, its own first.
     pub logs: Vec<Log>,
+    /// The `tgenabled` of Larder's triggers on its members.
+    pub trigger_states: Vec<char>,
+    pub extension: Option<String>,
+    /// Those whose rights decide what it shows, or whether its changes are logged.
+    pub roles: Vec<Oid>,
     /// Whether a write to it can run any other trigger.
     pub runs_code: bool,
     /// Whether row security applies to the serving role.

@@ -186,6 +186,15 @@ fn log_for<'a>(table: &'a Table, columns: Option<&BTreeSet<String>>) -> Result<&
     table.logs.iter().find(|log| skipped(log).is_none()).ok_or_else(|| {
         match table.logs.first().and_then(skipped) {
             Some(column) => format!("the trigger on {} skips the column {column}", table.name),
+            None if table.trigger_states.contains(&'D') => {
+                format!("the triggers on {} are disabled", table.name)
+            }
+            None if table.trigger_states.iter().any(|&state| state != 'A') => {
+                format!("the triggers on {} no longer fire ALWAYS, as after ENABLE TRIGGER ALL", table.name)
+            }
+            None if let Some(extension) = &table.extension => {
+                format!("{}, which belongs to the extension {extension}, has no working trigger", table.name)
+            }
             None => format!("{} has no working trigger", table.name),
         }
     })

@@ -169,7 +169,16 @@ impl<'a> Walk<'a> {
                     _ => return None,
                 };
                 let is_bare = node.is("constbyval", "true") && described.labels.is_empty();
-                (literal(&text), if kind == Type::DATE.oid() { "a date".into() } else if is_bare { text } else { escape_literal(&text) })
+                (
+                    literal(&text),
+                    if kind == Type::DATE.oid() {
+                        "a date".into()
+                    } else if is_bare {
+                        text
+                    } else {
+                        escape_literal(&text)
+                    },
+                )
             }
             _ => return None,
         };

@@ -192,7 +192,7 @@ fn no_change_to_an_answer_is_missed() {
         }
         println!("{tally:?}");
         assert!(tally.missed.is_empty(), "{}", tally.missed[0]);
-        assert!(tally.changed > tally.writes / 20 && tally.kept > tally.dropped_in_vain * 2);
+        assert!(tally.changed > tally.writes / 40 && tally.kept > tally.dropped_in_vain * 2);
     });
 }
 

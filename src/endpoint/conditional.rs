@@ -13,7 +13,8 @@ use crate::postgres::{Connection, Failure, Mode, pipelined};
 
 /// The GET runs read-only as it always does, and leaves no setting for the write. The snapshot
 /// is taken first, or Postgres would count the whole transaction as read-only and miss its conflicts.
-const BEFORE_THE_READ: &str = "select; savepoint larder_read; set local transaction_read_only = on";
+const BEFORE_THE_READ: &str =
+    "select; savepoint larder_read; select pg_catalog.set_config('transaction_read_only', 'on', true)";
 const AFTER_THE_READ: &str = "rollback to larder_read; release larder_read";
 const MOST_TRIES: u32 = 30;
 

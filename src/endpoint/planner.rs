@@ -183,7 +183,14 @@ impl Planner {
                 Caching::Off => false,
             })
         };
-        self.metrics.routes_missing_triggers.set(self.endpoints().iter().filter(is_unlogged).count() as i64);
+        let unlogged: Vec<Endpoint> = self.endpoints().iter().filter(is_unlogged).cloned().collect();
+        self.metrics.routes_missing_triggers.set(unlogged.len() as i64);
+        self.metrics.table_missing_trigger.reset();
+        for plan in unlogged.iter().filter_map(|endpoint| endpoint.plan().clone()) {
+            for read in plan.inspection.derived.reads.iter().filter(|read| read.watched.is_err()) {
+                self.metrics.table_missing_trigger.with_label_values(&[&read.table]).set(1);
+            }
+        }
     }
 }
 

@@ -231,15 +231,21 @@ pub fn wrapped(sql: &str, one: bool, is_read: bool, [columns, from_items]: [&str
     let row = "pg_catalog.row_to_json(larder_rows.*)::text";
     // With several rows for `one`, the subquery itself fails.
     let json = if one {
-        row.to_owned()
+        format!("select {row} from larder_rows")
     } else {
-        format!("pg_catalog.concat('[', pg_catalog.string_agg({row}, ','), ']')")
+        // The running total stops Postgres near the limit, instead of after it has built all of the answer.
+        format!(
+            "select pg_catalog.concat('[', pg_catalog.string_agg(case when size > {LARGEST_RESPONSE} then {} else j end, ','), ']') \
+             from (select j, pg_catalog.sum(pg_catalog.octet_length(j)) over (rows unbounded preceding) \
+               from (select {row} from larder_rows offset 0) as larder_row (j)) as larder_row (j, size)",
+            fail(TOO_LARGE)
+        )
     };
     let none = if one && !is_read { format!("when j is null then {}", fail(NO_ROW)) } else { String::new() };
     Some(format!(
         "{with} larder_rows as (\n{main}\n)\n\
          select case when pg_catalog.octet_length(j) > {LARGEST_RESPONSE} then {} {none} else j end{columns}\n\
-         from (select (select {json} from larder_rows) offset 0) as larder_json (j){from_items}",
+         from (select ({json}) offset 0) as larder_json (j){from_items}",
         fail(TOO_LARGE)
     ))
 }

@@ -35,3 +35,7 @@ pub fn runs_sql(name: &str) -> bool {
 pub fn parses_a_date(name: &str) -> bool {
     name.contains("_record") || name.ends_with("_in")
 }
+
+pub fn searches_text(name: &str) -> bool {
+    name.contains("to_ts") || name.starts_with("ts_")
+}

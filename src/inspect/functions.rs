@@ -5,12 +5,13 @@ use std::rc::Rc;
 use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::types::{Kind, Oid, Type};
 
-use super::builtins::{parses_a_date, runs_sql, why_unsettled};
+use super::builtins::{parses_a_date, runs_sql, searches_text, why_unsettled};
 use super::error::{Stop, unless_refused};
 use super::facts::Facts;
 use super::inspector::Inspector;
 use super::reach::{Reach, Reader, Via};
 use super::source::{Name, Source, only_query};
+use crate::changes::Objects;
 use crate::dependencies::catalog::Function;
 use crate::dependencies::tree::Node;
 use crate::postgres::{FIRST_USER_OID, lexer};
@@ -29,6 +30,7 @@ impl Reach<'_> {
         let reader = Reader { name: format!("{name}()"), takes_watches: function.language != "sql" };
         if oid < FIRST_USER_OID {
             self.facts.parses_text |= parses_a_date(name);
+            self.objects.oids.extend(searches_text(name).then_some(Objects::TEXT_SEARCH));
             match (why_unsettled(function), &via.function) {
                 _ if runs_sql(name) => {
                     self.doubts
@@ -66,7 +68,7 @@ impl Reach<'_> {
         }
 
         let source = Source::of(function);
-        self.objects.oids.insert(oid);
+        self.objects.oids.extend([oid].into_iter().chain(function.definer));
         self.takes_an_order |= source.takes_an_order;
         self.facts.parses_text |= source.names_a_date_type;
         if function.volatility == 'v' {
@@ -158,8 +160,10 @@ impl Inspector {
             let path = function.search_path.as_deref().filter(|_| !function.is_parsed);
             let parsed = unless_refused(self.parse_under(path, &sql, &types).await)?;
             // In the function, a FROM item's whole row comes before an argument.
-            let is_argument = |alias: &str| function.arguments.iter().any(|(name, _)| *name == alias.replace('\\', ""));
-            let hides_an_argument = |body: &Node| body.nth("rtable", 2).is_none_or(|it| has_alias(it, &is_argument));
+            let is_argument =
+                |alias: &str| function.arguments.iter().any(|(name, _)| *name == alias.replace('\\', ""));
+            let hides_an_argument =
+                |body: &Node| body.nth("rtable", 2).is_none_or(|it| has_alias(it, &is_argument));
             Ok(parsed.and_then(|(_, tree)| tree?.pop()).filter(|body| !hides_an_argument(body)).map(Rc::new))
         };
         self.bodies.get(oid, parse).await
@@ -169,6 +173,7 @@ impl Inspector {
 /// Whether the text itself, as opposed to a view or a policy, has a FROM item of such a name.
 fn has_alias(node: &Node, is_wanted: &impl Fn(&str) -> bool) -> bool {
     let is_written = |field: &str| field != "securityQuals" && (field != "subquery" || node.view().is_none());
-    let mut children = node.fields().filter(|(field, _)| is_written(field)).flat_map(|(_, value)| value.nodes());
+    let mut children =
+        node.fields().filter(|(field, _)| is_written(field)).flat_map(|(_, value)| value.nodes());
     node.word("aliasname").is_some_and(is_wanted) || children.any(|child| has_alias(child, is_wanted))
 }

@@ -6,7 +6,6 @@ use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
 use std::rc::Rc;
 
-use postgres_protocol::escape::{escape_identifier, escape_literal};
 use serde::de::DeserializeOwned;
 use tokio::sync::{OnceCell, mpsc};
 use tokio_postgres::error::DbError;
@@ -17,19 +16,35 @@ use super::error::Stop;
 use super::facts::Facts;
 use crate::dependencies::catalog::{Catalog, DataType, Function, Operator, Table};
 use crate::dependencies::tree::{self, Node};
-use crate::postgres::{Connector, Failure, Session, pipelined, release_all};
+use crate::postgres::{Connector, Failure, Session, pipelined, release_all, set_all};
 
 /// One snapshot for every look at the catalog. Parsing sees the latest catalog instead, so DDL
 /// in between leaves old versions in the inspection, and the feed's next poll rejects it.
-const BEGIN: &str = "begin isolation level repeatable read, read only; deallocate all; \
-     set local lock_timeout = '1s'; set local jit = off; set local plan_cache_mode = force_generic_plan; \
-     select pg_current_snapshot(); savepoint step";
+const BEGIN: &str = "begin isolation level repeatable read, read only";
+const SETTINGS: [(&str, &str); 3] =
+    [("lock_timeout", "1s"), ("jit", "off"), ("plan_cache_mode", "force_generic_plan")];
+/// Behind a pooler, the driver's own named statements would stay for the next client. Supavisor refuses
+/// DEALLOCATE ALL, which would also take the statements that a pooler keeps for itself.
+const CLOSE_STATEMENTS: &str = "do $$ declare kept text; begin \
+     for kept in select name from pg_prepared_statements where name ~ '^s[0-9]+$' \
+     loop execute format('deallocate %I', kept); end loop; end $$";
+/// A catalog of an extension, the tables that it lists, and what they are. Their rows are written where
+/// the table's triggers do not fire, or cannot reach the log.
+const SPREAD: [(&str, &str, &str); 2] = [
+    ("pg_dist_partition", "logicalrelid::oid", "distributed by Citus"),
+    (
+        "_timescaledb_catalog.hypertable",
+        "(select c.oid from pg_class c join pg_namespace n on n.oid = relnamespace where (nspname, relname) = (schema_name, table_name))",
+        "a TimescaleDB hypertable",
+    ),
+];
 /// Also lets go of the locks that parsing took.
 const UNDO: &str = "rollback to step";
 const MARKER: &str = "larder parses ";
 const MOST_NOTICES: usize = 8192;
 const ENVIRONMENT: &str = "select array(select oid from pg_collation where not collisdeterministic), \
-     getdatabaseencoding() = 'UTF8', current_schemas(true)::text[]";
+     getdatabaseencoding() = 'UTF8', current_schemas(true)::text[], \
+     array(select oid::regclass::text from pg_class where relname in ('pg_dist_partition', 'hypertable'))";
 
 /// Routes ask about the same few objects again and again.
 pub struct Memo<K, V>(RefCell<HashMap<K, Rc<OnceCell<V>>>>);
@@ -59,6 +74,7 @@ pub struct Inspector {
     pub bodies: Objects<Node>,
     loose_collations: BTreeSet<Oid>,
     is_utf8: bool,
+    spread: Rc<HashMap<Oid, &'static str>>,
     understands_trees: bool,
     notices: RefCell<mpsc::Receiver<DbError>>,
     /// What was printed after each parse's marker, and the last marker.
@@ -75,10 +91,19 @@ impl Inspector {
     pub async fn begin(connector: &Connector, role: Option<&str>) -> Result<Self, Failure> {
         let (sender, notices) = mpsc::channel(MOST_NOTICES);
         let session = connector.session(Some(sender)).await?;
-        let set_role = role.map(|role| format!("set local role {}; savepoint step", escape_identifier(role)));
-        let begin = format!("{BEGIN}; {}", set_role.unwrap_or_default());
+        let settings =
+            set_all(&Vec::from_iter(SETTINGS.into_iter().chain(role.map(|role| ("role", role)))), true);
+        let begin = format!("{BEGIN}; {CLOSE_STATEMENTS}; {settings}; savepoint step");
         let environment = pipelined(&session, &begin, session.query_typed_one(ENVIRONMENT, &[]), "").await?;
+        let mut spread = HashMap::new();
+        for (catalog, table, how) in
+            SPREAD.into_iter().filter(|it| environment.get::<_, Vec<&str>>(3).contains(&it.0))
+        {
+            let rows = session.query_typed(&format!("select {table} from {catalog}"), &[]).await?;
+            spread.extend(rows.iter().filter_map(|row| Some((row.get::<_, Option<Oid>>(0)?, how))));
+        }
         let mut inspector = Self {
+            spread: spread.into(),
             session,
             wraps_writes: connector.is_preset(),
             setting_names: BTreeSet::from_iter(connector.preset_names()).into(),
@@ -103,10 +128,9 @@ impl Inspector {
         Ok(inspector)
     }
 
-    /// Behind a pooler, the driver's own named statements would stay for the next client. So would
-    /// what an IMMUTABLE function left while a statement was planned.
+    /// An IMMUTABLE function may have left something in the session while a statement was planned.
     pub async fn end(&self) -> Result<(), Failure> {
-        Ok(self.session.batch_execute(&format!("deallocate all; {}; rollback", release_all())).await?)
+        Ok(self.session.batch_execute(&format!("{CLOSE_STATEMENTS}; {}; rollback", release_all())).await?)
     }
 
     /// Has Postgres parse `sql`, and catches the tree that it prints after applying views and policies.
@@ -121,12 +145,14 @@ impl Inspector {
         types: &[Type],
     ) -> Result<(Statement, Option<Vec<Node>>), Stop> {
         let number = self.parses.replace(self.parses.get() + 1);
-        let path = search_path
-            .map(|path| format!("select set_config('search_path', {}, true);", escape_literal(path)));
+        let shown = [("debug_pretty_print", "off"), ("debug_print_rewritten", "on")];
         let before = format!(
-            "set local client_min_messages = log; do $$ begin raise notice '{MARKER}{number}'; end $$; {} \
-             set local debug_pretty_print = off; set local debug_print_rewritten = on",
-            path.unwrap_or_default()
+            "{}; do $$ begin raise notice '{MARKER}{number}'; end $$; {}",
+            set_all(&[("client_min_messages", "log")], true),
+            set_all(
+                &Vec::from_iter(shown.into_iter().chain(search_path.map(|path| ("search_path", path)))),
+                true
+            )
         );
         // A pooler that has seen this text before would answer by itself, and no tree would come.
         let sql = format!("{sql}\n/* {number} */");
@@ -174,6 +200,7 @@ impl Inspector {
         Catalog {
             loose_collations: self.loose_collations.clone(),
             is_utf8: self.is_utf8,
+            spread: self.spread.clone(),
             ..Catalog::default()
         }
     }

@@ -132,11 +132,13 @@ impl Inspector {
     ) -> Result<(), Failure> {
         let mut objects = Objects::default();
         inspections.iter().flatten().for_each(|inspection| objects.extend(&inspection.objects));
-        let ((oids, names), select) = (objects.to_parameters(), format!("select {}", Versions::SQL));
-        let row = self
-            .session
-            .query_typed_one(&select, &[(&oids, Type::OID_ARRAY), (&names, Type::TEXT_ARRAY)])
-            .await?;
+        let lists = objects.to_lists();
+        let values = [
+            (&lists.oids as _, Type::OID_ARRAY),
+            (&lists.names as _, Type::TEXT_ARRAY),
+            (&lists.members as _, Type::OID_ARRAY),
+        ];
+        let row = self.session.query_typed_one(&format!("select {}", Versions::SQL), &values).await?;
         let versions = Versions::from_array(&row.get::<_, Vec<i64>>(0));
         self.end().await?;
         let settings = self.read_settings(connector).await?;

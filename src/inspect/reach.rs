@@ -99,7 +99,7 @@ impl<'a> Reach<'a> {
             let (behind, elements) =
                 futures_util::try_join!(inspector.functions(behind), inspector.types(elements))?;
             self.objects.oids.extend(&facts.relations);
-            self.objects.oids.extend(facts.functions.iter().filter(|&&oid| oid >= FIRST_USER_OID));
+            self.objects.oids.extend(&facts.functions);
             // Renaming an enum's label or a composite's field changes the JSON.
             self.objects.oids.extend(types.iter().flat_map(|(_, it)| &it.parts));
             tables.iter().for_each(|(oid, table)| self.visit_table(*oid, table, &via));
@@ -129,7 +129,9 @@ impl<'a> Reach<'a> {
         if !self.visited.insert((oid, via.clone())) {
             return;
         }
-        self.objects.oids.extend(table.members.iter().map(|member| member.oid));
+        self.objects.oids.extend(&table.roles);
+        self.objects.members.extend(table.members[1..].iter().map(|member| member.oid));
+        self.unsettled.extend(self.catalog.spread.get(&oid).map(|how| format!("{} is {how}", table.name)));
         self.unsettled.extend(table.members.iter().find_map(why_unwatchable));
         let mut follow =
             |tree: &str, via: Via| self.pending.push((Facts::of(read_stored(tree).as_deref()), via));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use postgres_protocol::escape::escape_identifier;
+use postgres_protocol::escape::{escape_identifier, escape_literal};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
@@ -127,7 +127,13 @@ fn explain(sql: &str, parameters: &[Type]) -> String {
                 if kind.schema() == "pg_catalog" { escape_identifier(kind.name()) } else { "unknown".into() }
             },
         );
-    format!("prepare {name}{types} as {sql}\n; explain execute {name}{}", list(|_| "null".into()))
+    let [prepare, explain] = [
+        format!("prepare {name}{types} as {sql}"),
+        format!("explain execute {name}{}", list(|_| "null".into())),
+    ]
+    .map(|statement| escape_literal(&statement));
+    // In a block, because Supavisor refuses PREPARE.
+    format!("do {}", escape_literal(&format!("begin execute {prepare}; execute {explain}; end")))
 }
 
 fn cannot_be_in_a_transaction(tokens: &[Token<'_>]) -> bool {

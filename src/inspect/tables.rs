@@ -141,8 +141,10 @@ impl Inspector {
         {
             return Ok(false);
         }
-        let values =
-            [(&Vec::from_iter(&objects.oids) as _, Type::OID_ARRAY), (&facts.writes as _, Type::BOOL)];
+        let values = [
+            (&Vec::from_iter(objects.oids.union(&objects.members)) as _, Type::OID_ARRAY),
+            (&facts.writes as _, Type::BOOL),
+        ];
         let rows = self.ask(include_str!("../../sql/catalog/expressions.sql"), &values).await?;
         let Some(called) = rows.iter().map(|row| row.get(0)).collect::<Option<Vec<Oid>>>() else {
             return Ok(false);

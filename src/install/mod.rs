@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use tokio::time::sleep;
 use tokio_postgres::error::SqlState;
@@ -11,7 +11,7 @@ use tokio_postgres::{Client, SimpleQueryMessage};
 
 use crate::changes::installed_version;
 use crate::clock::Moment;
-use crate::postgres::describe;
+use crate::postgres::{describe, set_all};
 
 const SCHEMA: &str = concat!(
     include_str!("../../sql/larder/log.sql"),
@@ -27,7 +27,7 @@ const SCHEMA: &str = concat!(
 
 /// While Larder waits for a table's lock, every other writer waits behind it. So it waits only
 /// briefly, and tries again.
-const LOCK_TIMEOUT: &str = "set local lock_timeout = '10ms'";
+const TIMEOUTS: [(&str, &str); 2] = [("lock_timeout", "10ms"), ("statement_timeout", "30s")];
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
 
@@ -130,13 +130,22 @@ impl<'a> Installation<'a> {
         )
     }
 
-    pub async fn run(&self, client: &Client) -> Result<()> {
+    /// Returns why each table that refuses a trigger does. It fails if they all do, as for a wrong role.
+    pub async fn run(&self, client: &Client) -> Result<Vec<String>> {
         patiently(client, "the larder schema", &schema(self.serving_role)).await?;
+        let mut refusals = BTreeSet::new();
         for Step { subject, sql, repeats } in self.steps() {
-            let sql = if repeats { format!("select {sql}") } else { sql };
-            while patiently(client, &subject, &sql).await? {}
+            if repeats {
+                let call = format!("select {sql}");
+                while patiently(client, &subject, &call).await?.as_deref() == Some("t") {}
+            } else if let Some(reason) = patiently(client, &subject, &sql).await? {
+                refusals
+                    .insert(format!("{subject} refuses a trigger, so its routes are not cached: {reason}"));
+            }
         }
-        Ok(())
+        let refusals = Vec::from_iter(refusals);
+        ensure!(refusals.is_empty() || refusals.len() < self.triggers.len(), refusals.join("\n"));
+        Ok(refusals)
     }
 }
 
@@ -155,20 +164,22 @@ pub async fn uninstall(client: &Client) -> Result<()> {
     patiently(client, "the larder schema", include_str!("../../sql/larder/uninstall.sql")).await.map(drop)
 }
 
-/// Runs `sql` as one transaction, trying again while `subject` is locked. Returns whether its last row is true.
-async fn patiently(client: &Client, subject: &str, sql: &str) -> Result<bool> {
+/// Runs `sql` as one transaction, trying again while `subject` is locked. Returns its last value.
+async fn patiently(client: &Client, subject: &str, sql: &str) -> Result<Option<String>> {
     let deadline = Moment::now() + GIVE_UP_AFTER;
-    let transaction = format!(
-        "set transaction isolation level read committed; {LOCK_TIMEOUT}; set local statement_timeout = '30s'; {sql}"
-    );
+    let transaction =
+        format!("set transaction isolation level read committed; {}; {sql}", set_all(&TIMEOUTS, true));
     loop {
         let Some(outcome) = (deadline + GIVE_UP_AFTER).limit(client.simple_query(&transaction)).await else {
             bail!("cannot change {subject}: Postgres does not answer");
         };
         match outcome {
             Ok(messages) => {
-                let is_true = |message: &SimpleQueryMessage| matches!(message, SimpleQueryMessage::Row(row) if row.get(0) == Some("t"));
-                return Ok(messages.iter().any(is_true));
+                let value = |message: &SimpleQueryMessage| match message {
+                    SimpleQueryMessage::Row(row) => Some(row.get(0).map(str::to_owned)),
+                    _ => None,
+                };
+                return Ok(messages.iter().rev().find_map(value).flatten());
             }
             Err(error) if error.code() != Some(&SqlState::LOCK_NOT_AVAILABLE) => {
                 bail!("cannot change {subject}: {}", describe(&error))

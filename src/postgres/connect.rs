@@ -23,7 +23,7 @@ use super::{Failure, describe, tls};
 /// The first column fails on a standby. The second is true when this connection's own start-up
 /// packet reached the backend, which a pooler such as PgBouncer never passes on. The third is true
 /// if there is a login trigger.
-const GREETING: &str = "select pg_current_wal_lsn()::text, source = 'client' and reset_val = $1, \
+const GREETING: &str = "select case when pg_is_in_recovery() then pg_current_xact_id()::text end, source = 'client' and reset_val = $1, \
        exists (select from pg_event_trigger where evtevent = 'login') \
      from pg_settings where name = 'application_name'";
 

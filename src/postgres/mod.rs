@@ -5,6 +5,7 @@ mod connect;
 mod connection;
 mod failure;
 pub mod lexer;
+mod passfile;
 mod pool;
 mod query;
 mod shares;
@@ -17,7 +18,7 @@ pub use connect::{Connector, Session};
 pub use connection::{Connection, Mode, release_all};
 pub use failure::{Failure, describe, is_raised};
 pub use pool::Database;
-pub use query::{Query, Text, base_type, holds_a_date, pipelined};
+pub use query::{Query, Text, base_type, holds_a_date, pipelined, set_all};
 pub use shares::Access;
 pub use uses::Uses;
 

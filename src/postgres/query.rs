@@ -4,6 +4,7 @@ use std::error::Error as StdError;
 
 use bytes::BytesMut;
 use futures_util::future::join3;
+use postgres_protocol::escape::escape_literal;
 use tokio_postgres::types::{Format, IsNull, Kind, ToSql, Type, to_sql_checked};
 use tokio_postgres::{Client, Error, Row, Statement};
 
@@ -42,6 +43,14 @@ pub async fn pipelined<T>(
     let (begun, result, ended) = join3(send(before), work, send(after)).await;
     // A deferred constraint fails only at the commit, after the rows have arrived.
     begun.and(result).and_then(|value| ended.map(|()| value))
+}
+
+/// A statement that makes these settings. PgDog refuses SET in a message with other statements.
+pub fn set_all(settings: &[(&str, &str)], is_local: bool) -> String {
+    let call = |(name, value): &(&str, &str)| {
+        format!("pg_catalog.set_config('{name}', {}, {is_local})", escape_literal(value))
+    };
+    format!("select {}", settings.iter().map(call).collect::<Vec<_>>().join(", "))
 }
 
 /// A parameter in text form, which Postgres parses as whatever type the statement needs.

@@ -5,18 +5,21 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::unistd::{Uid, User};
 use tokio_postgres::Config;
 use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
 
+use super::passfile;
 use crate::url::{self, split_host};
 
 /// The keywords that Larder acts on, and the variable that gives each a default.
-const KEYWORDS: [(&str, &str); 15] = [
+const KEYWORDS: [(&str, &str); 16] = [
     ("host", "PGHOST"),
     ("hostaddr", "PGHOSTADDR"),
     ("port", "PGPORT"),
     ("user", "PGUSER"),
     ("password", "PGPASSWORD"),
+    ("passfile", "PGPASSFILE"),
     ("dbname", "PGDATABASE"),
     ("options", "PGOPTIONS"),
     ("application_name", "PGAPPNAME"),
@@ -51,7 +54,7 @@ impl Keywords {
             let known = KEYWORDS.iter().any(|(keyword, _)| keyword == key);
             let harmless = matches!(key.as_str(), "sslsni" | "sslcompression" | "ssl_min_protocol_version");
             let unsupported = key.starts_with("ssl") && !known && !harmless
-                || matches!(key.as_str(), "service" | "passfile" | "require_auth" | "requirepeer")
+                || matches!(key.as_str(), "service" | "require_auth" | "requirepeer")
                 || key == "gssencmode" && value == "require";
             ensure!(!unsupported, "the parameter `{key}` is not supported");
         }
@@ -59,6 +62,9 @@ impl Keywords {
             if let Some(value) = environment(variable).filter(|value| !value.is_empty()) {
                 pairs.entry(keyword.into()).or_insert(value);
             }
+        }
+        if let Some(home) = environment("HOME") {
+            pairs.entry("passfile".into()).or_insert(format!("{home}/.pgpass"));
         }
         Ok(Self(pairs))
     }
@@ -96,6 +102,14 @@ impl Keywords {
         ensure!(ports.len() <= 1 || ports.len() == count, "it has {count} hosts and {} ports", ports.len());
 
         let shared = self.shared_config()?;
+        let passwords = self
+            .get("passfile")
+            .filter(|_| self.get("password").is_none())
+            .map(passfile::read)
+            .unwrap_or_default();
+        let account =
+            User::from_uid(Uid::effective()).ok().flatten().map(|account| account.name).unwrap_or_default();
+        let user = self.get("user").unwrap_or(&account);
         (0..count)
             .map(|index| {
                 let mut config = shared.clone();
@@ -108,6 +122,9 @@ impl Keywords {
                 }
                 let port = ports.get(index).or(ports.first()).filter(|port| !port.is_empty());
                 config.port(port.map_or(Ok(5432), |port| port.parse()).context("a port is not a number")?);
+                let host = if name == default_socket_folder() { "localhost" } else { name };
+                let wanted = [host, port.unwrap_or(&"5432"), self.get("dbname").unwrap_or(user), user];
+                passfile::password(&passwords, wanted).map(|password| config.password(password));
                 let modes = if name.starts_with('/') { &[SslMode::Disable] } else { modes };
                 Ok(modes.iter().map(|&mode| config.clone().ssl_mode(mode).clone()).collect())
             })

@@ -88,6 +88,14 @@ impl Discovery {
         Ok(layout)
     }
 
+    /// After a certificate was refused, has new connections expect the other kind of name in it.
+    pub fn expect_other_name(&self, than_first_host: bool) {
+        if self.target.verifies_first_host.replace(!than_first_host) == than_first_host {
+            let known = self.informants.take().into_keys().collect();
+            self.remember(known);
+        }
+    }
+
     fn remember(&self, mut known: Vec<Address>) {
         known.extend(self.target.seeds.iter().cloned());
         let login =

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
-use deadpool_redis::{Connection, Pool};
+use deadpool_redis::Pool;
 use redis::aio::MultiplexedConnection;
 use tracing::{info, warn};
 
@@ -16,8 +16,10 @@ use super::breaker::{Breaker, State};
 use super::discovery::{Discovery, Layout};
 use super::fault::Fault;
 use super::link::{Link, Report};
+use super::probe::{probe, probe_key};
 use super::url::{Address, Mode, Target};
-use super::{Published, ShardStatus, slot};
+use super::{Published, ShardStatus};
+use crate::activity::Activity;
 use crate::clock::Moment;
 use crate::metrics::Metrics;
 
@@ -27,6 +29,8 @@ const DOUBT_INTERVAL: Duration = Duration::from_millis(25);
 /// While nobody uses Redis, connecting may take longer than a call: DNS, TCP, TLS and AUTH.
 const CONNECT_PATIENCE: u32 = 5;
 const DISCOVERY_INTERVAL: Duration = Duration::from_millis(250);
+/// For both, while no request comes and all is well. Hosts bill for commands.
+const IDLE_INTERVAL: Duration = Duration::from_secs(2);
 const MAILBOX: usize = 64;
 
 /// One primary. A single server and a sentinel's master are a shard that has every slot.
@@ -34,6 +38,8 @@ struct Shard {
     slots: Vec<RangeInclusive<u16>>,
     probe_key: String,
     pool: Pool,
+    /// What `pool` was made with.
+    verifies_first_host: bool,
     breaker: Breaker,
     connection: Option<MultiplexedConnection>,
     link: Option<Arc<Link>>,
@@ -48,6 +54,7 @@ pub struct CacheHealth {
     shards: BTreeMap<Address, Shard>,
     timeout: Duration,
     published: Arc<Published>,
+    activity: Arc<Activity>,
     metrics: Arc<Metrics>,
 }
 
@@ -65,10 +72,19 @@ impl CacheHealth {
         target: Target,
         timeout: Duration,
         published: Arc<Published>,
+        activity: Arc<Activity>,
         metrics: Arc<Metrics>,
     ) -> Self {
         let discovery = Rc::new(Discovery::new(target));
-        Self { discovery, discovery_error: None, shards: BTreeMap::new(), timeout, published, metrics }
+        Self {
+            discovery,
+            discovery_error: None,
+            shards: BTreeMap::new(),
+            timeout,
+            published,
+            activity,
+            metrics,
+        }
     }
 
     fn discover(&mut self, context: &mut Context<Self>) {
@@ -87,9 +103,27 @@ impl CacheHealth {
             }
             actor.publish();
             if actor.discovery.target.mode != Mode::Single {
-                context.run_later(DISCOVERY_INTERVAL, Self::discover);
+                Self::after(DISCOVERY_INTERVAL, Moment::now(), context, Self::discover);
             }
         }));
+    }
+
+    /// Does `next` after `pause`; or while all is idle and well, not before [`IDLE_INTERVAL`] after `last`.
+    fn after(
+        pause: Duration,
+        last: Moment,
+        context: &mut Context<Self>,
+        next: impl FnOnce(&mut Self, &mut Context<Self>) + 'static,
+    ) {
+        context.run_later(pause, move |actor, context| {
+            let is_well =
+                actor.shards.values().all(|shard| shard.link.is_some() && shard.connection.is_some());
+            if is_well && actor.activity.is_idle() && last.elapsed() < IDLE_INTERVAL {
+                Self::after(PROBE_INTERVAL, last, context, next);
+            } else {
+                next(actor, context);
+            }
+        });
     }
 
     fn adopt(&mut self, layout: Layout, context: &mut Context<Self>) {
@@ -110,6 +144,7 @@ impl CacheHealth {
                 probe_key: probe_key(&slots),
                 slots,
                 pool: target.pool(&address, &target.login),
+                verifies_first_host: target.verifies_first_host.get(),
                 breaker: Breaker::new(),
                 connection: None,
                 link: None,
@@ -127,10 +162,17 @@ impl CacheHealth {
         let patience = if shard.breaker.state() == State::Closed { 1 } else { CONNECT_PATIENCE };
         let (pool, connection, key) = (shard.pool.clone(), shard.connection.clone(), shard.probe_key.clone());
         let began = Moment::now();
-        let outcome = probe(pool, connection, key, self.timeout * patience, self.timeout);
+        let outcome = probe(
+            pool,
+            connection,
+            key,
+            self.discovery.target.mode == Mode::Cluster,
+            self.timeout * patience,
+            self.timeout,
+        );
         context.spawn(outcome.into_actor(self).map(move |outcome, actor, context| {
             let pause = actor.judge(&address, outcome, context).saturating_sub(began.elapsed());
-            context.run_later(pause, move |actor, context| actor.probe(address, added, context));
+            Self::after(pause, began, context, move |actor, context| actor.probe(address, added, context));
         }));
     }
 
@@ -151,6 +193,12 @@ impl CacheHealth {
             }
             Err(fault) => {
                 fault.count(&self.metrics);
+                let target = &self.discovery.target;
+                if target.mode != Mode::Single && fault.message.contains("certificate") {
+                    self.discovery.expect_other_name(shard.verifies_first_host);
+                    (shard.pool, shard.verifies_first_host) =
+                        (target.pool(address, &target.login), target.verifies_first_host.get());
+                }
                 shard.connection = None;
                 shard.last_error = Some(format!("{} {}: {}", fault.op, fault.kind, fault.message));
                 shard.breaker.probe_failed()
@@ -249,32 +297,6 @@ pub(super) fn show_state(metrics: &Metrics, current: State) {
     }
 }
 
-/// Writes as well as reads, because a full or demoted Redis still answers PING and GET.
-async fn probe(
-    pool: Pool,
-    connection: Option<MultiplexedConnection>,
-    key: String,
-    connect_limit: Duration,
-    limit: Duration,
-) -> Result<MultiplexedConnection, Fault> {
-    let mut connection = match connection {
-        Some(connection) => connection,
-        None => Connection::take(Fault::guard("connect", connect_limit, pool.get()).await?),
-    };
-    let mut commands = redis::pipe();
-    commands.cmd("SET").arg(&key).arg(1).arg("PX").arg(10_000).get(key);
-    match Fault::guard("probe", limit, commands.exec_async(&mut connection)).await {
-        Err(fault) if !fault.redirected => Err(fault),
-        _ => Ok(connection),
-    }
-}
-
-/// A key that lives on the shard with these slots.
-fn probe_key(slots: &[RangeInclusive<u16>]) -> String {
-    let is_here = |key: &String| slots.iter().any(|slots| slots.contains(&slot(key.as_bytes())));
-    (0..1 << 20).map(|number| format!("larder:probe:{number}")).find(is_here).unwrap_or("larder:probe".into())
-}
-
 #[cfg(test)]
 mod tests {
     use actix::{Message, System};
@@ -302,7 +324,7 @@ mod tests {
         settings.redis_url = Some(server.url());
         System::new().block_on(async {
             let metrics = Arc::new(Metrics::new());
-            let redis = Redis::start(&settings, &metrics).unwrap();
+            let redis = Redis::start(&settings, Arc::default(), &metrics).unwrap();
             let is_up = || matches!(redis.with_link(|| "key", |_| ()), Availability::Up(()));
             crate::eventually(is_up).await;
 

@@ -8,6 +8,7 @@ mod discovery;
 mod fault;
 mod health;
 mod link;
+mod probe;
 mod url;
 
 use std::ops::RangeInclusive;
@@ -22,6 +23,7 @@ use serde::Serialize;
 
 pub use self::link::{Link, NoAnswer};
 use self::{breaker::State, health::CacheHealth, url::Target};
+use crate::activity::Activity;
 use crate::metrics::Metrics;
 use crate::settings::{Settings, given};
 
@@ -58,7 +60,7 @@ pub struct Redis {
 
 impl Redis {
     /// Starts the actor on the current actix system.
-    pub fn start(settings: &Settings, metrics: &Arc<Metrics>) -> Result<Self> {
+    pub fn start(settings: &Settings, activity: Arc<Activity>, metrics: &Arc<Metrics>) -> Result<Self> {
         let target = given(&settings.redis_url)
             .map(|url| {
                 Target::parse(url, settings.redis_ca_file.as_deref()).context("REDIS_URL is not valid")
@@ -69,8 +71,9 @@ impl Redis {
         // A little under the promised limit, which must also cover the timer's lateness.
         let timeout = Duration::from_millis(settings.redis_timeout_ms).mul_f64(0.85);
         health::show_state(metrics, if target.is_some() { State::HalfOpen } else { State::Closed });
-        let actor = target
-            .map(|target| CacheHealth::new(target, timeout, published.clone(), metrics.clone()).start());
+        let actor = target.map(|target| {
+            CacheHealth::new(target, timeout, published.clone(), activity, metrics.clone()).start()
+        });
         Ok(Self { published, actor })
     }
 

@@ -1,14 +1,18 @@
 //! `REDIS_URL`, and pools for the servers that it leads to. No error repeats any of the URL.
 
+use std::cell::Cell;
 use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use deadpool_redis::{Manager, Pool};
+use redis::io::AsyncDNSResolver;
 use redis::io::tcp::TcpSettings;
 use redis::{
-    AsyncConnectionConfig, Client, ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo, TlsCertificates,
+    AsyncConnectionConfig, Client, ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo, RedisFuture,
+    TlsCertificates,
 };
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -40,7 +44,23 @@ pub struct Target {
     pub seeds: Vec<Address>,
     pub login: RedisConnectionInfo,
     pub sentinel_login: RedisConnectionInfo,
+    /// Nodes announce IP addresses, which their certificates often lack. Then a certificate must have
+    /// the URL's first host instead.
+    pub verifies_first_host: Cell<bool>,
     tls: Option<TlsCertificates>,
+}
+
+/// Resolves any name to one address.
+struct Always(IpAddr);
+
+impl AsyncDNSResolver for Always {
+    fn resolve<'a, 'b: 'a>(
+        &'a self,
+        _: &'b str,
+        port: u16,
+    ) -> RedisFuture<'a, Box<dyn Iterator<Item = SocketAddr> + Send + 'a>> {
+        Box::pin(async move { Ok(Box::new([SocketAddr::new(self.0, port)].into_iter()) as _) })
+    }
 }
 
 impl Target {
@@ -94,13 +114,15 @@ impl Target {
             seeds,
             login: login(user, password)?.set_db(database.into()),
             sentinel_login: login(sentinel_user, sentinel_password)?,
+            verifies_first_host: false.into(),
             tls,
         })
     }
 
     /// A pool for one server. It has no timeouts of its own: each caller sets one for the whole call.
     pub fn pool(&self, address: &Address, login: &RedisConnectionInfo) -> Pool {
-        let Address { host, port } = address.clone();
+        let announced = address.host.parse().ok().filter(|_| self.verifies_first_host.get());
+        let (host, port) = (announced.map_or(&address.host, |_| &self.seeds[0].host).clone(), address.port);
         let address = match self.tls {
             Some(_) => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
             None => ConnectionAddr::Tcp(host, port),
@@ -114,10 +136,13 @@ impl Target {
             if let Some(certificates) = &self.tls {
                 info = Client::build_with_tls(info, certificates.clone())?.get_connection_info().clone();
             }
-            let config = AsyncConnectionConfig::new()
+            let mut config = AsyncConnectionConfig::new()
                 .set_connection_timeout(None)
                 .set_response_timeout(None)
                 .set_pipeline_buffer_size(1024);
+            if let Some(announced) = announced {
+                config = config.set_dns_resolver(Always(announced));
+            }
             Ok(Pool::builder(Manager::new_with_config(info, config)?).build()?)
         };
         build().expect("the address and the certificates were checked when the URL was read")

@@ -94,3 +94,36 @@ fn resharding_and_promotion_under_load_give_no_error() {
         (json!(1), 3.0)
     );
 }
+
+#[test]
+fn a_plain_url_for_a_node_says_which_scheme_to_use() {
+    let world = World::items();
+    for node in &start_cluster(&world)[..3] {
+        let app = world.serve(&[("REDIS_URL", &node.url())]);
+        app.await_log("begin REDIS_URL with redis+cluster://");
+        assert_eq!(app.get("/groups/1").cache(), "BYPASS");
+    }
+}
+
+#[test]
+fn nodes_that_announce_ip_addresses_are_verified_by_the_host_in_the_url() {
+    let (world, certificates) = (World::items(), Certificates::new());
+    let plain_port = free_port().unwrap();
+    let settings = format!(
+        "port {plain_port}\ntls-port {{port}}\ntls-auth-clients no\ntls-cluster yes\ntls-cert-file {}\ntls-key-file {}\ntls-ca-cert-file {}\n\
+         cluster-enabled yes\ncluster-port {}\ncluster-announce-ip 127.0.0.1",
+        certificates.path("server.crt"),
+        certificates.path("server.key"),
+        certificates.path("ca.crt"),
+        free_port().unwrap()
+    );
+    let node = Redis::start(&world.path("node"), &[&settings]).unwrap();
+    redis_command(plain_port, "cluster addslotsrange 0 16383");
+    let url = format!("rediss+cluster://localhost:{}", node.port());
+    let settings = [
+        ("REDIS_URL", &*url),
+        ("LARDER_REDIS_CA_FILE", &certificates.path("ca.crt")),
+        ("LARDER_MEMORY_MB", "0"),
+    ];
+    world.serve(&settings).warm("/groups/1");
+}

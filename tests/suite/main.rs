@@ -2,6 +2,7 @@
 
 mod support;
 
+mod administration;
 mod audit;
 mod blame;
 mod browser;
@@ -12,6 +13,7 @@ mod deploys;
 mod dev;
 mod headers;
 mod history;
+mod hosts;
 mod identity_providers;
 mod install;
 mod kitchens;
