@@ -10,6 +10,8 @@ use flate2::write::GzEncoder;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, SemaphorePermit};
 
+use crate::head::Head;
+
 /// Smaller bodies gain nothing from compression.
 const SMALLEST_COMPRESSED: usize = 512;
 /// More than this is compressed on another thread, so that it does not hold up small requests.
@@ -39,6 +41,7 @@ pub struct Body {
     /// At least one is there.
     forms: [OnceCell<Bytes>; 3],
     etags: [OnceLock<Bytes>; 3],
+    pub head: OnceLock<Head>,
     /// The room that it takes in the budget for sending, which all who are sent it share.
     pub sending: Mutex<Weak<SemaphorePermit<'static>>>,
 }
@@ -63,7 +66,14 @@ impl Body {
 
     fn with_forms(digest: [u8; 16], length: usize, forms: [Option<Bytes>; 3]) -> Self {
         let forms = forms.map(OnceCell::new_with);
-        Self { digest, length, forms, etags: Default::default(), sending: Mutex::default() }
+        Self {
+            digest,
+            length,
+            forms,
+            etags: Default::default(),
+            head: OnceLock::new(),
+            sending: Mutex::default(),
+        }
     }
 
     /// The same body in one compressed form alone. `None` if that saves little, or would take long.
@@ -77,7 +87,7 @@ impl Body {
             (Some(gzip), _) => [None, Some(Bytes::copy_from_slice(gzip)), None],
             _ => [None, Some(compress(json, Encoding::Gzip)), None],
         };
-        Some(Self::with_forms(self.digest, self.length, forms))
+        Some(Self { head: self.head.clone(), ..Self::with_forms(self.digest, self.length, forms) })
             .filter(|shrunk| shrunk.size() < self.size() / 2)
     }
 

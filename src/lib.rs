@@ -44,6 +44,7 @@ mod differential;
 mod endpoint;
 mod engine;
 mod error;
+mod head;
 mod http;
 mod inspect;
 mod install;

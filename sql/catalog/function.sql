@@ -17,11 +17,12 @@ select jsonb_build_object(
   'definer', case when prosecdef then proowner::bigint end,
   'search_path', (select substr(setting, 13) from unnest(proconfig) as setting where starts_with(setting, 'search_path=')),
   'has_settings', proconfig is not null,
+  'sets_claims', exists (select from unnest(proconfig) as setting where setting ilike 'request.%'),
   -- What a user's function is declared as proves nothing, unless an extension wrote it in C.
   'is_contained', case
     when p.oid >= 16384 then provolatile = 'i' and lanname = 'c'
     when provolatile = 'v' then proname in ('clock_timestamp', 'gen_random_uuid', 'random', 'uuidv4', 'uuidv7')
-    else proname !~ '_to_xml' end,
+    else proname !~ '_to_xml|^current_setting$' end,
   'parts', array(
     select unnest(array_remove(array[aggtransfn, aggfinalfn, aggmtransfn, aggminvtransfn, aggmfinalfn]::oid[], 0::oid))::bigint
     from pg_aggregate where aggfnoid = p.oid and p.oid >= 16384)

@@ -82,6 +82,8 @@ select jsonb_build_object(
   'runs_code', exists (
     select from pg_trigger t join pg_proc p on p.oid = tgfoid
     where tgrelid = any(array(table family)) and prosrc not like '-- larder 2 %' and proname !~ '^RI_FKey_(check|noaction|restrict)'),
+  'has_row_security', relrowsecurity,
+  'is_invoker', exists (select from pg_options_to_table(reloptions) where case option_name when 'security_invoker' then option_value::bool end),
   'hides_rows', row_security_active(c.oid),
   'exempt', array(
     select r.oid::bigint from pg_roles r

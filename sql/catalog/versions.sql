@@ -9,6 +9,11 @@
 with recursive search_path as (
   select array(select to_regnamespace(quote_ident(name))::oid from unnest(current_schemas(false)) name) as schemas
 ),
+-- A route's role may have rights on more of the path, and has its own "$user".
+any_path (schemas) as (
+  select array(select oid from pg_namespace where strpos(lower(current_setting('search_path')), lower(replace(nspname, '"', '""'))) > 0
+    or to_regrole(quote_ident(nspname)) is not null)
+),
 roles (object, role) as (
   select 0::oid, oid from pg_roles where rolname = current_user
   union select oid, oid from pg_roles where oid = any($1)
@@ -19,17 +24,17 @@ from (
   -- A namesake on the search path counts, because it can take the object's place.
   select c.oid, concat('class ', namesake.oid, ' ', namesake.xmin, ' ',
                        (select xmin from pg_namespace where oid = namesake.relnamespace))
-  from search_path, pg_class c
+  from pg_class c
   cross join lateral (select oid, xmin, relnamespace from pg_class where relname = c.relname offset 0) namesake
-  where c.oid = any($1) and (namesake.oid = c.oid or namesake.relnamespace = any(schemas))
+  where c.oid = any($1) and (namesake.oid = c.oid or namesake.relnamespace = any((table any_path)::oid[]))
   union all
   -- A built-in's namesake that takes one of the user's types counts for that type instead.
   select p.oid, concat('function ', namesake.oid, ' ', namesake.xmin, ' ',
                        (select xmin from pg_namespace where oid = namesake.pronamespace))
-  from search_path, pg_proc p
+  from pg_proc p
   cross join lateral (select oid, xmin, pronamespace, proargtypes from pg_proc where proname = p.proname offset 0) namesake
   where p.oid = any($1) and namesake.oid >= 16384
-    and (namesake.oid = p.oid or namesake.pronamespace = any(schemas) and (p.oid >= 16384 or 16384::oid > all(namesake.proargtypes)))
+    and (namesake.oid = p.oid or namesake.pronamespace = any((table any_path)::oid[]) and (p.oid >= 16384 or 16384::oid > all(namesake.proargtypes)))
   union all select attrelid, concat('column ', attnum, ' ', xmin) from pg_attribute where attrelid = any($1) and attnum > 0
   union all select tgrelid, concat('trigger ', oid, ' ', xmin, ' ', (select xmin from pg_proc where oid = tgfoid and tgfoid >= 16384))
     from pg_trigger where tgrelid = any($1)

@@ -2,6 +2,7 @@
 
 use std::io::{Write, stdout};
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
@@ -11,7 +12,7 @@ use crate::endpoint::{Caching, Definition, needed_triggers};
 use crate::inspect::{Declaration, Inspection, inspect};
 use crate::install::{self, Installation};
 use crate::postgres::Connector;
-use crate::routes::{Diagnostics, RouteFile, read_folder, verify};
+use crate::routes::{Diagnostics, Roles, RouteFile, read_folder, verify};
 use crate::settings::given;
 
 const UNREACHABLE: &str = "cannot use the database of DATABASE_URL";
@@ -32,6 +33,9 @@ pub struct Target {
     /// The role that `serve` connects as, if it is another one. Routes are read as that role
     #[arg(long)]
     pub role: Option<String>,
+
+    #[command(flatten)]
+    pub roles: Roles,
 
     #[command(flatten)]
     pub connection: Connection,
@@ -61,7 +65,7 @@ pub struct InstallOptions {
     prune: bool,
 }
 
-type Checked = Vec<(RouteFile, Definition, Inspection)>;
+type Checked = Vec<(Rc<RouteFile>, Definition, Inspection)>;
 
 impl Connection {
     fn connector(&self) -> Result<Connector> {
@@ -73,7 +77,10 @@ impl Target {
     /// The routes that are sound, and what is wrong with the others.
     async fn inspect(&self) -> Result<(Checked, Diagnostics)> {
         let (files, mut diagnostics) = read_folder(&self.routes);
-        let definitions: Vec<Definition> = files.iter().map(|file| file.definition()).collect();
+        let define =
+            |file: Rc<RouteFile>| file.definitions(&self.roles).into_iter().map(move |it| (file.clone(), it));
+        let (files, definitions): (Vec<_>, Vec<Definition>) =
+            files.into_iter().map(Rc::new).flat_map(define).unzip();
         let declarations: Vec<&Declaration> =
             definitions.iter().map(|definition| &definition.declaration).collect();
         let inspections = async {
@@ -87,13 +94,9 @@ impl Target {
         };
         let mut checked = Vec::new();
         for ((file, definition), inspection) in files.into_iter().zip(definitions).zip(inspections) {
-            let errors = diagnostics.count();
-            verify(&file, inspection.as_ref(), &mut diagnostics);
+            let is_sound = verify(&file, &definition, inspection.as_ref(), &mut diagnostics);
             checked.extend(
-                inspection
-                    .ok()
-                    .filter(|_| diagnostics.count() == errors)
-                    .map(|inspection| (file, definition, inspection)),
+                inspection.ok().filter(|_| is_sound).map(|inspection| (file, definition, inspection)),
             );
         }
         Ok((checked, diagnostics))
@@ -128,7 +131,7 @@ impl Target {
         let mut uncached = 0;
         for (file, definition, inspection) in &checked {
             let caching = Caching::new(definition, inspection, log);
-            uncached += usize::from(matches!(caching, Caching::Unlogged(_) | Caching::Unwatchable(_)));
+            uncached += usize::from(matches!(caching, Caching::Unlogged(_) | Caching::Unwatchable { .. }));
             let reason = match (&caching, definition.is_read(), definition.policy.cache) {
                 (Caching::Off, false, _) => ": it is not a GET",
                 (Caching::Off, _, None) if !definition.policy.is_public => {
@@ -143,7 +146,7 @@ impl Target {
                 "{} {}  ({})\n    {caching}{reason}",
                 file.method,
                 file.path,
-                file.audience()
+                file.audience(definition)
             )?;
             for read in inspection.derived.reads.iter().filter(|_| caching.is_possible()) {
                 writeln!(stdout(), "    {}", read.describe())?;
@@ -153,6 +156,14 @@ impl Target {
                 if read.watched.as_ref().is_ok_and(|watched| watched.lacks_a_key) {
                     writeln!(stdout(), "        any row for now: run `larder install`")?;
                 }
+            }
+            if inspection.has_row_security
+                && definition.policy.fresh_within.is_some_and(|bound| !bound.is_zero())
+            {
+                writeln!(
+                    stdout(),
+                    "    note: with @fresh-within, access that a policy ends can last that much longer"
+                )?;
             }
             inspection.notes.iter().try_for_each(|note| writeln!(stdout(), "    note: {note}"))?;
         }

@@ -66,7 +66,12 @@ pub async fn run(Options { dir, data, mut settings }: Options) -> Result<()> {
     }
 
     let service = Service::start(&settings).await?;
-    let target = Target { routes, role: None, connection: Connection { database_url: Some(postgres.url()) } };
+    let target = Target {
+        routes,
+        role: None,
+        roles: settings.roles.clone(),
+        connection: Connection { database_url: Some(postgres.url()) },
+    };
     let load = async || {
         target.install(false).await?;
         service.load_routes(service.read_routes(&target.routes)?).await
@@ -169,7 +174,10 @@ fn print_welcome(service: &Service, running: &Running, token: &str, postgres: &P
             "{url}/v1/orders {authorization} \\\n    -d '{{\"request_id\": \"first\", \"kitchen_id\": 7, \"items\": [{{\"item_id\": 71, \"quantity\": 2}}]}}'"
         ));
     } else {
-        for read in definitions().filter(|definition| definition.is_read()).take(5) {
+        for read in definitions()
+            .filter(|it| it.is_read() && (it.policy.is_public || !it.policy.has_optional_token))
+            .take(5)
+        {
             examples.push(format!(
                 "-i {url}{} {}",
                 read.pattern,

@@ -49,6 +49,9 @@ pub struct Table {
     pub roles: Vec<Oid>,
     /// Whether a write to it can run any other trigger.
     pub runs_code: bool,
+    pub has_row_security: bool,
+    /// Whether it is a view that reads with the rights of its user.
+    pub is_invoker: bool,
     /// Whether row security applies to the serving role.
     pub hides_rows: bool,
     /// The owners of SECURITY DEFINER functions to whom it does not apply.
@@ -144,7 +147,8 @@ pub struct Function {
     pub definer: Option<Oid>,
     pub search_path: Option<String>,
     pub has_settings: bool,
-    /// Whether it is known to leave nothing in the session.
+    pub sets_claims: bool,
+    /// Whether it is known to leave nothing in the session, and to read no setting by its name.
     pub is_contained: bool,
     /// The functions that an aggregate is made of.
     pub parts: Vec<Oid>,

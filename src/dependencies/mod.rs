@@ -3,6 +3,7 @@
 
 pub mod catalog;
 mod choose;
+pub mod claims;
 mod conditions;
 mod explain;
 mod graph;

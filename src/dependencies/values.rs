@@ -3,6 +3,7 @@
 use postgres_protocol::escape::escape_literal;
 use tokio_postgres::types::{Oid, Type};
 
+use super::claims::{is_of_the_request, reads_only_claims};
 use super::graph::Value;
 use super::tree::{self, Node};
 use super::walk::{Walk, variable};
@@ -10,6 +11,8 @@ use crate::postgres::FIRST_USER_OID;
 
 pub const SCALAR_SUBLINK: &str = "4";
 const DEFAULT_COLLATION: Oid = 100;
+/// No setting changes how these are read from text.
+const PLAIN_TYPES: [Type; 5] = [Type::INT4, Type::INT8, Type::JSON, Type::JSONB, Type::UUID];
 
 impl<'a> Walk<'a> {
     pub fn value(&self, level: usize, node: &'a Node) -> Option<Value> {
@@ -32,7 +35,11 @@ impl<'a> Walk<'a> {
                 let number: usize = node.number("paramid")?;
                 Some(parameter(number - 1, self.parameters.get(number - 1)?, node.number("paramtype")?))
             }
-            "RELABELTYPE" | "COERCEVIAIO" | "COERCETODOMAIN" if !is_foreign || node.kind == "RELABELTYPE" => {
+            "RELABELTYPE" | "COERCEVIAIO" | "COERCETODOMAIN"
+                if !is_foreign
+                    || node.kind == "RELABELTYPE"
+                    || PLAIN_TYPES.iter().any(|it| node.number("resulttype") == Some(it.oid())) =>
+            {
                 let (inner, kind) = (parts("arg")?.pop()?, node.number("resulttype")?);
                 let text_family = self.catalog.family(Type::TEXT.oid());
                 // Between other types, a cast could find a function where the statement went through text.
@@ -98,7 +105,11 @@ impl<'a> Walk<'a> {
             node.number("funcresulttype").or(node.number("opresulttype"))?,
         );
         let is_constant = called.volatility == 'i' && oid < FIRST_USER_OID;
-        if called.volatility == 'v' || self.levels[level].context.has_other_settings && !is_constant {
+        let context = &self.levels[level].context;
+        let is_same_outside = || {
+            !context.has_other_claims && is_of_the_request(node).unwrap_or_else(|| reads_only_claims(called))
+        };
+        if called.volatility == 'v' || context.has_other_settings && !is_constant && !is_same_outside() {
             return None;
         }
         let mut arguments =

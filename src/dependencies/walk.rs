@@ -37,6 +37,7 @@ pub struct Context<'a> {
     pub functions: Vec<Oid>,
     /// Whether the role or a setting may differ from the request's.
     pub has_other_settings: bool,
+    pub has_other_claims: bool,
     is_definer: bool,
     in_policy_of: Vec<usize>,
 }
@@ -251,6 +252,7 @@ impl<'a> Walk<'a> {
         context.functions.push(oid);
         context.is_definer |= function.definer.is_some();
         context.has_other_settings |= function.definer.is_some() || function.has_settings;
+        context.has_other_claims |= function.sets_claims;
         let inner = self.add_level(body, None, context, format!("{}()", function.name));
         self.nested.insert((level, call), Some(inner).filter(|_| !is_too_deep));
         self.enter(inner)?;

@@ -19,7 +19,7 @@ use crate::changes::Dependency;
 use crate::clock::Moment;
 use crate::compare::{Difference, Leeway, compare};
 use crate::dependencies::Rule;
-use crate::endpoint::{Definition, Endpoint, Policy, needed_triggers};
+use crate::endpoint::{Definition, Endpoint, Input, Policy, needed_triggers};
 use crate::engine::Engine;
 use crate::eventually;
 use crate::inspect::Declaration;
@@ -113,7 +113,7 @@ impl Stage {
         let load =
             Load { asked: Moment::now(), encoding: Encoding::Identity, is_audit: true, starting: &|| () };
         let loaded = endpoint
-            .statement_source(&plan, values)
+            .statement_source(&Input::new(&Default::default(), load.asked, &plan, None, values))
             .load(load)
             .await
             .unwrap_or_else(|error| panic!("{sql:?}: {error:?}"));

@@ -31,6 +31,26 @@ pub struct Input<'a> {
     pub caller: Option<&'a str>,
     /// The statement's parameters, then anything else that the answer depends on.
     pub values: &'a [Text],
+    /// Those of the caller's token, as JSON.
+    pub claims: Option<&'a Arc<str>>,
+    pub amendment: Option<&'a dyn Amendment>,
+}
+
+/// Adds to an answer what must not be stored with it.
+pub trait Amendment {
+    fn apply(&self, json: &[u8]) -> Result<Vec<u8>, Failure>;
+}
+
+impl<'a> Input<'a> {
+    pub fn new(
+        request: &'a RequestHead,
+        arrived: Moment,
+        plan: &'a Arc<Plan>,
+        caller: Option<&'a str>,
+        values: &'a [Text],
+    ) -> Self {
+        Self { request, arrived, plan, caller, values, claims: None, amendment: None }
+    }
 }
 
 impl Endpoint {
@@ -115,6 +135,23 @@ impl Endpoint {
     }
 
     pub(super) fn finish(
+        &self,
+        input: &Input<'_>,
+        result: Result<Option<&Body>, &Failure>,
+        encoding: Encoding,
+        outcome: Option<Outcome>,
+    ) -> HttpResponse {
+        let (Some(amendment), Ok(Some(body))) = (input.amendment, result) else {
+            return self.respond_with(input, result, encoding, outcome);
+        };
+        // The ETag stays, since preconditions are judged without the amendment.
+        let amended = amendment
+            .apply(&body.json())
+            .map(|json| Body::from_parts(body.digest, json.into(), [None, None]));
+        self.respond_with(input, amended.as_ref().map(Some), Encoding::Identity, outcome)
+    }
+
+    fn respond_with(
         &self,
         input: &Input<'_>,
         result: Result<Option<&Body>, &Failure>,

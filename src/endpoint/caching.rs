@@ -13,7 +13,10 @@ use crate::install::Trigger;
 pub enum Caching {
     Off,
     /// The answer can change with no write to a table.
-    Unwatchable(String),
+    Unwatchable {
+        reason: String,
+        decides_access: bool,
+    },
     /// Changes to its tables are not being logged, which can be mended.
     Unlogged(String),
     /// `timed` says why entries also expire by `@fresh-within`.
@@ -47,12 +50,15 @@ impl Caching {
         });
         let unwatchable = (!inspection.unwatchable.is_empty()).then(|| inspection.unwatchable.join("; "));
         let allows_age = definition.policy.fresh_within.is_some_and(|bound| !bound.is_zero());
+        let decides_access = inspection.has_row_security || !definition.policy.is_public;
         match (unwatchable, unlogged) {
             _ if !definition.wants_cache() || !Statement::can_be_cached(definition, inspection) => Self::Off,
-            (Some(reason), _) if !allows_age => Self::Unwatchable(reason),
+            (Some(reason), _) if !allows_age => Self::Unwatchable { reason, decides_access },
             // Time must not stand in while the log is only waiting, or a route that always shows its
-            // instance's own writes would briefly stop doing so.
-            (_, Some(reason)) if !allows_age || log == LogState::Waiting => Self::Unlogged(reason),
+            // instance's own writes would briefly stop doing so. Nor for a trigger that ends someone's access.
+            (_, Some(reason)) if !allows_age || log == LogState::Waiting || inspection.has_row_security => {
+                Self::Unlogged(reason)
+            }
             (unwatchable, unlogged) => Self::Cached { timed: unwatchable.or(unlogged) },
         }
     }
@@ -68,10 +74,12 @@ impl fmt::Display for Caching {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Off => write!(formatter, "not cached"),
-            Self::Unwatchable(reason) => {
+            Self::Unwatchable { reason, decides_access: false } => {
                 write!(formatter, "not cached: {reason}. `@fresh-within 60s` would cache it by time")
             }
-            Self::Unlogged(reason) => write!(formatter, "not cached: {reason}"),
+            Self::Unwatchable { reason, .. } | Self::Unlogged(reason) => {
+                write!(formatter, "not cached: {reason}")
+            }
             Self::Cached { timed: Some(reason) } => write!(formatter, "cached by time, as {reason}"),
             Self::Cached { timed: None } => write!(formatter, "cached"),
         }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use actix_web::HttpResponse;
 use tokio_postgres::error::SqlState;
+use tokio_postgres::{Error, Row};
 
 use super::answer::Input;
 use super::state::Endpoint;
@@ -66,7 +67,7 @@ impl Endpoint {
             // Otherwise the client would fetch the same old ETag again, and fail again.
             Ok(Ending::Unmet(problem, current)) => {
                 if let Some((rules, request)) = read.cache_request(read_input) {
-                    let source = read.statement_source(read_input.plan, read_input.values);
+                    let source = read.statement_source(read_input);
                     self.0.cache.replace(rules, &request, source, current.as_ref()).await;
                 }
                 return Err(problem);
@@ -86,8 +87,7 @@ async fn try_once(
     encoding: Encoding,
 ) -> Result<Ending, Failure> {
     let (read, write) = (&read_input.plan.statement, &input.plan.statement);
-    let (reading, writing) =
-        (read.send(connection, read_input.values).await?, write.send(connection, input.values).await?);
+    let (reading, writing) = (send(connection, read_input).await?, send(connection, input).await?);
     let begin = format!("{}; {BEFORE_THE_READ}", connection.begin(Mode::Serializable));
     let rows = pipelined(connection, &begin, reading, AFTER_THE_READ).await;
     let json = match read.read(connection, rows).await {
@@ -108,6 +108,15 @@ async fn try_once(
         Err(failure) => Ok(Ending::Unread(failure)),
     };
     connection.roll_back_after(async { ending }).await
+}
+
+/// The future that this gives sends the statement under its role and claims.
+async fn send<'a>(
+    connection: &'a Connection,
+    input: &'a Input<'_>,
+) -> Result<impl Future<Output = Result<Vec<Row>, Error>> + 'a, Failure> {
+    let locals = input.plan.locals(input.claims.map(|claims| &**claims))?;
+    Ok(connection.under(locals, input.plan.statement.send(connection, input.values).await?).await?)
 }
 
 /// A duplicate key is a conflict too, if the other row came after the check.

@@ -127,14 +127,14 @@ impl Endpoint {
             self.source(plan, Loader { watched, load: load.take().expect("a hit ends the request") })
         };
         if let Some(plan) = &*self.plan()
-            && let Some(response) = self
-                .answer_at_once(&Input { request, arrived, plan, caller, values: &values }, || source(plan))
+            && let Some(response) =
+                self.answer_at_once(&Input::new(request, arrived, plan, caller, &values), || source(plan))
         {
             return response;
         }
         let answer = async {
             let plan = &self.current_plan(arrived).await;
-            self.answer(&Input { request, arrived, plan, caller, values: &values }, source(plan)).await
+            self.answer(&Input::new(request, arrived, plan, caller, &values), source(plan)).await
         };
         Box::pin(answer).await
     }

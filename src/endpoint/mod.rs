@@ -15,7 +15,7 @@ mod source;
 mod state;
 mod statement;
 
-pub use self::answer::Input;
+pub use self::answer::{Amendment, Input};
 pub use self::builder::EndpointBuilder;
 pub use self::caching::{Caching, needed_triggers};
 pub use self::definition::{Definition, Policy};

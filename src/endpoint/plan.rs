@@ -12,8 +12,10 @@ use super::statement::{Extras, Statement};
 use crate::cache::{KeySpace, Misses, Rules, Trust};
 use crate::changes::{Dependency, Epoch, LogState, SchemaCheck, Versions};
 use crate::clock::Moment;
+use crate::http::HeaderTemplate;
 use crate::inspect::Inspection;
 use crate::metrics::Metrics;
+use crate::postgres::{Failure, Locals};
 
 /// How far behind Postgres an answer may be, unless its endpoint says otherwise.
 const DEFAULT_BOUND: Duration = Duration::from_millis(100);
@@ -22,6 +24,8 @@ pub struct Plan {
     pub inspection: Arc<Inspection>,
     pub caching: Caching,
     pub status: StatusCode,
+    /// Why every request fails, after DDL that `check` would refuse the route for.
+    pub(super) refusal: Option<String>,
     pub(super) schema: Arc<SchemaCheck>,
     pub(super) epoch: Arc<Epoch>,
     /// Present if it is cached, or would be after `install`.
@@ -40,6 +44,8 @@ struct Identity<'a> {
     settings: &'a [String],
     /// The statement, or a loader's name.
     producer: &'a str,
+    role: Option<&'a str>,
+    headers: &'a [HeaderTemplate],
     is_object: bool,
     is_timed: bool,
     /// The table and the mask of each dependency, and the SQL for its tags.
@@ -70,6 +76,8 @@ impl Plan {
             versions: &inspection.versions,
             settings: &inspection.settings,
             producer: definition.declaration.sql.as_ref().unwrap_or(&definition.pattern),
+            role: definition.declaration.role.as_deref(),
+            headers: &policy.headers,
             is_object: policy.one.is_some(),
             is_timed,
             reads: watched().map(|(_, it)| (it.id, it.mask, it.tags.as_deref())).collect(),
@@ -102,6 +110,7 @@ impl Plan {
         let usual = if statement.has_answer() { StatusCode::OK } else { StatusCode::NO_CONTENT };
         Self {
             status: policy.status.unwrap_or(usual),
+            refusal: definition.forbidden_bypass(&inspection),
             inspection,
             caching,
             schema,
@@ -110,6 +119,15 @@ impl Plan {
             statement,
             halves,
         }
+    }
+
+    /// What its statement runs under. Where entries are kept, it sees the claims only if keys hold them.
+    pub(super) fn locals<'a>(&'a self, claims: Option<&'a str>) -> Result<Locals<'a>, Failure> {
+        if let Some(reason) = &self.refusal {
+            return Err(Failure::Internal(format!("{reason}; run `larder check`").into()));
+        }
+        let sees_claims = self.inspection.sees_claims || self.rules.is_none() && !self.schema.holds();
+        Ok(self.statement.locals(sees_claims, claims))
     }
 
     pub(super) fn is_outdated(&self) -> bool {

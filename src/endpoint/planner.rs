@@ -37,8 +37,12 @@ impl Planner {
 
     /// An endpoint with no plan yet, for [`Self::adopt`].
     pub fn declare(&self, definition: Definition) -> Endpoint {
-        let is_same =
-            |old: &Arc<State>| old.definition.is_read() && old.definition.pattern == definition.pattern;
+        let is_same = |old: &Arc<State>| {
+            let old = &old.definition;
+            old.is_read()
+                && old.pattern == definition.pattern
+                && old.policy.is_public == definition.policy.is_public
+        };
         let earlier = self.endpoints.lock().iter().filter_map(Weak::upgrade).rfind(is_same);
         let trust = Trust::after(earlier.as_ref().map(|earlier| &*earlier.trust));
         Endpoint::new(
@@ -158,9 +162,6 @@ impl Planner {
         let epoch =
             self.feed.epoch().ok_or(Failure::Unavailable("the change feed has not connected".into()))?;
 
-        if !inspected.is_empty() {
-            self.database.forget_statements();
-        }
         for (endpoint, schema, inspection) in inspected {
             // DDL that is undone brings back old keys, and entries loaded in between must stay unused.
             let is_after_ddl = endpoint.plan().as_ref().is_some_and(|old| Arc::ptr_eq(&old.epoch, &epoch));
@@ -179,7 +180,7 @@ impl Planner {
             endpoint.plan().as_ref().is_some_and(|plan| match plan.caching {
                 Caching::Unlogged(_) => true,
                 Caching::Cached { .. } => plan.is_outdated(),
-                Caching::Unwatchable(_) => endpoint.0.was_cached.load(SeqCst),
+                Caching::Unwatchable { .. } => endpoint.0.was_cached.load(SeqCst),
                 Caching::Off => false,
             })
         };
@@ -200,7 +201,9 @@ fn publish(endpoint: &Endpoint, plan: Plan) {
     let (route, caching) = (&endpoint.0.definition.pattern, plan.caching.to_string());
     match (old.as_ref().map(|old| &old.caching), &plan.caching) {
         (Some(old), new) if old == new => {}
-        (_, Caching::Unlogged(_) | Caching::Unwatchable(_)) => warn!(route, caching, "served from Postgres"),
+        (_, Caching::Unlogged(_) | Caching::Unwatchable { .. }) => {
+            warn!(route, caching, "served from Postgres")
+        }
         (Some(_), _) => info!(route, caching, "the route was read again"),
         (None, _) => {}
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
 
+use super::answer::Input;
 use super::plan::Plan;
 use super::state::Endpoint;
 use super::statement::Output;
@@ -21,21 +22,26 @@ pub trait Work: 'static {
 
     /// Those of the plan's statement.
     fn values(&self) -> &[Text];
+
+    fn claims(&self) -> Option<&str> {
+        None
+    }
 }
 
-/// A route file's work: its statement, with one request's values.
-struct RunStatement(Vec<Text>);
+/// A route file's work: its statement, with one request's values and claims.
+struct RunStatement(Vec<Text>, Option<Arc<str>>);
 
 impl Work for RunStatement {
     async fn run(&self, plan: &Plan, connection: &Connection) -> Result<Output, Failure> {
         // After DDL it may run code that it did not run when it was inspected.
         let is_contained = plan.inspection.is_contained && plan.schema.holds();
-        match (plan.statement.run(connection, &self.0, is_contained).await, &plan.halves) {
+        let locals = plan.locals(self.claims())?;
+        match (plan.statement.run(connection, &self.0, is_contained, locals).await, &plan.halves) {
             // It may be only the tags that failed: on a value that the statement never came to use, or after DDL.
             (Err(Failure::Rejected(error)), Some([without_tags, _]))
                 if plan.inspection.derived.can_fail || error.code().code().starts_with("42") =>
             {
-                Box::pin(without_tags.run(connection, &self.0, is_contained)).await
+                Box::pin(without_tags.run(connection, &self.0, is_contained, locals)).await
             }
             (result, _) => result,
         }
@@ -43,6 +49,10 @@ impl Work for RunStatement {
 
     fn values(&self) -> &[Text] {
         &self.0
+    }
+
+    fn claims(&self) -> Option<&str> {
+        self.1.as_deref()
     }
 }
 
@@ -57,8 +67,8 @@ impl Endpoint {
         Rc::new(PostgresSource { endpoint: self.clone(), plan: plan.clone(), work })
     }
 
-    pub(crate) fn statement_source(&self, plan: &Arc<Plan>, values: &[Text]) -> Rc<dyn Source> {
-        self.source(plan, RunStatement(values.to_vec()))
+    pub(crate) fn statement_source(&self, input: &Input<'_>) -> Rc<dyn Source> {
+        self.source(input.plan, RunStatement(input.values.to_vec(), input.claims.cloned()))
     }
 }
 
@@ -84,8 +94,10 @@ impl<W: Work> Source for PostgresSource<W> {
     fn expected_dependencies(&self) -> LocalBoxFuture<'_, Option<Arc<[Dependency]>>> {
         Box::pin(async {
             let (state, [_, only_tags]) = (&*self.endpoint.0, self.plan.halves.as_ref()?);
-            let query =
-                async |connection: &Connection| only_tags.run(connection, self.work.values(), false).await;
+            let locals = self.plan.locals(self.work.claims()).ok()?;
+            let query = async |connection: &Connection| {
+                only_tags.run(connection, self.work.values(), false, locals).await
+            };
             Some(state.database.run(&state.queue, Moment::now(), query).await.ok()?.dependencies)
         })
     }

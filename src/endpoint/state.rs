@@ -13,7 +13,7 @@ use super::plan::Plan;
 use crate::cache::{Cache, Trust};
 use crate::changes::Feed;
 use crate::clock::Moment;
-use crate::http::CacheHeaders;
+use crate::http::RouteHeaders;
 use crate::metrics::Metrics;
 use crate::postgres::{Access, Database, Queue};
 
@@ -29,7 +29,7 @@ pub struct Endpoint(pub(super) Arc<State>);
 pub struct State {
     pub definition: Definition,
     pub meter: Meter,
-    pub headers: CacheHeaders,
+    pub headers: RouteHeaders,
     pub queue: Queue,
     pub cache: Arc<Cache>,
     pub database: Arc<Database>,
@@ -50,15 +50,17 @@ impl Endpoint {
         feed: Arc<Feed>,
         metrics: &Arc<Metrics>,
     ) -> Self {
+        let policy = &definition.policy;
+        let vary = (!policy.is_public || policy.has_optional_token).then_some("Authorization");
         let (headers, access) = if definition.is_read() {
-            (CacheHeaders::for_reads(definition.policy.is_public, definition.policy.max_age), Access::Read)
+            (RouteHeaders::for_reads(policy.is_public, policy.max_age, vary.as_slice()), Access::Read)
         } else {
-            (CacheHeaders::for_writes(), Access::Write)
+            (RouteHeaders::for_writes(), Access::Write)
         };
         Self(Arc::new(State {
             meter: Meter::for_endpoint(&definition, metrics),
+            headers: headers.with(&policy.headers),
             definition,
-            headers,
             queue: Queue::new(access),
             cache,
             database,
@@ -116,6 +118,7 @@ impl Endpoint {
             _ if self.0.trust.is_lost() => {
                 "not cached: the audit found a wrong answer; correct the route, and reload it".into()
             }
+            Some(plan) if let Some(reason) = &plan.refusal => format!("refused: {reason}"),
             Some(plan) if !plan.is_outdated() => {
                 let reads = plan.inspection.derived.reads.iter().filter(|_| plan.caching.is_cached());
                 reads.fold(plan.caching.to_string(), |text, read| format!("{text}. {}", read.describe()))

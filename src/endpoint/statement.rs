@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use postgres_protocol::escape::escape_identifier;
+use serde_json::json;
 use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
 use tokio_postgres::{Error, Row};
 
@@ -12,7 +13,7 @@ use super::definition::Definition;
 use crate::changes::Dependency;
 use crate::inspect::Inspection;
 use crate::postgres::lexer::{self, Token};
-use crate::postgres::{Access, Connection, Failure, Query, SERVER, Text};
+use crate::postgres::{Access, Connection, Failure, Locals, Prepared, Query, SERVER, Text};
 
 pub const LARGEST_RESPONSE: usize = 16 << 20;
 
@@ -49,7 +50,10 @@ pub struct Output {
 }
 
 pub struct Statement {
-    query: Query,
+    prepared: Prepared,
+    role: Option<String>,
+    /// For a request with no token. PostgREST gives the same, and helpers fail on an empty setting.
+    no_claims: String,
     form: Form,
     access: Access,
     reusable: bool,
@@ -97,8 +101,11 @@ impl Statement {
                 None => (sql.clone(), Form::Utility { one }),
             },
         };
+        let role = &definition.declaration.role;
         Self {
-            query: Query { sql, types: inspection.parameters.clone() },
+            prepared: Prepared::new(Query { sql, types: inspection.parameters.clone() }),
+            role: role.clone(),
+            no_claims: role.as_ref().map_or(json!({}), |role| json!({"role": role})).to_string(),
             form,
             access,
             reusable: !inspection.would_freeze,
@@ -119,15 +126,22 @@ impl Statement {
         !matches!(self.form, Form::Silent)
     }
 
+    /// What it runs under, for a request with these claims.
+    pub fn locals<'a>(&'a self, sees_claims: bool, claims: Option<&'a str>) -> Locals<'a> {
+        Locals { role: self.role.as_deref(), claims: sees_claims.then(|| claims.unwrap_or(&self.no_claims)) }
+    }
+
     /// Runs it as a transaction of its own.
     pub async fn run(
         &self,
         connection: &Connection,
         values: &[Text],
         is_contained: bool,
+        locals: Locals<'_>,
     ) -> Result<Output, Failure> {
-        let rows =
-            connection.run_alone(self.access, is_contained, self.send(connection, values).await?).await;
+        let rows = connection
+            .run_alone(self.access, is_contained, locals, self.send(connection, values).await?)
+            .await;
         self.read(connection, rows).await
     }
 
@@ -137,10 +151,14 @@ impl Statement {
         connection: &'a Connection,
         values: &'a [Text],
     ) -> Result<impl Future<Output = Result<Vec<Row>, Error>> + 'a, Error> {
-        let prepared = if self.reusable { connection.prepare(&self.query).await? } else { None };
+        let prepared = if self.reusable {
+            connection.prepare(&self.prepared, self.role.as_deref()).await?
+        } else {
+            None
+        };
         Ok(async move {
             let values: Vec<&(dyn ToSql + Sync)> = values.iter().map(|value| value as _).collect();
-            self.query.rows(connection, prepared.as_ref(), &values).await
+            self.prepared.query.rows(connection, prepared.as_ref(), &values).await
         })
     }
 

@@ -40,9 +40,9 @@ impl Problem {
 fn from_rejection(error: &DbError, parameters: &[Parameter<'_>], is_read: bool) -> Option<Problem> {
     let code = error.code().code();
     if let Some(status) = code.strip_prefix("PT").and_then(|status| status.parse::<StatusCode>().ok()) {
-        return (400..600)
-            .contains(&status.as_u16())
-            .then(|| Problem::new(status, "raised", error.message()));
+        return (400..600).contains(&status.as_u16()).then(|| {
+            Problem::new(status, "raised", error.message()).extended(error.detail().unwrap_or_default())
+        });
     }
     let unparsed = unparsed_parameter(error).and_then(|index| parameters.get(index));
     if let Some(claim) = unparsed.and_then(|parameter| parameter.name.strip_prefix("auth.")) {
@@ -61,7 +61,7 @@ fn from_rejection(error: &DbError, parameters: &[Parameter<'_>], is_read: bool) 
     let culprit = unparsed.map(|parameter| parameter.name).or(constrained);
     let subject = culprit.map_or("A value".to_owned(), |name| format!("`{name}`"));
     let blame = |status: StatusCode, code: &'static str, complaint: &str| {
-        Some(Problem::new(status, code, format!("{subject} {complaint}.")).about(culprit))
+        Some(Problem::new(status, code, format!("{subject} {complaint}.")).about(culprit, complaint))
     };
     match (code, unparsed) {
         // No value of the request went into what was refused.

@@ -7,9 +7,11 @@ mod precondition;
 mod problem;
 mod respond;
 mod sending;
+mod template;
 
 pub use blame::Parameter;
 pub use negotiate::{demands_current, preferred_encoding};
 pub use precondition::Precondition;
 pub use problem::Problem;
-pub use respond::{CacheHeaders, label_outcome, success};
+pub use respond::{RouteHeaders, label_outcome, success};
+pub use template::HeaderTemplate;

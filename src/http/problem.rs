@@ -1,5 +1,6 @@
 //! Errors as RFC 9457 problem details. This one type decides what a client may see.
 
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -7,8 +8,9 @@ use std::time::Duration;
 use actix_web::HttpResponse;
 use actix_web::http::StatusCode;
 use actix_web::http::header::{CACHE_CONTROL, HeaderMap, RETRY_AFTER, WWW_AUTHENTICATE};
-use serde::Serialize;
-
+use serde::{Serialize, Serializer};
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
 use tracing::{error, info};
 
 use crate::clock::{AtomicMoment, Moment};
@@ -19,30 +21,41 @@ pub struct Problem {
     code: &'static str,
     detail: String,
     parameter: Option<String>,
+    /// Further members, and some that replace the usual ones.
+    members: BTreeMap<String, Box<RawValue>>,
     /// For the log only.
-    cause: Option<String>,
+    cause: Option<Box<str>>,
 }
 
-#[derive(Serialize)]
-struct Details<'a> {
-    r#type: &'a str,
-    title: &'a str,
-    status: u16,
-    code: &'a str,
-    detail: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    parameter: Option<&'a str>,
-    request_id: &'a str,
+/// The members in their order, each as it was written.
+struct Members(Vec<(String, Box<RawValue>)>);
+
+impl Serialize for Members {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, value)| (name, value)))
+    }
+}
+
+fn raw(value: Value) -> Box<RawValue> {
+    to_raw_value(&value).expect("it is JSON")
 }
 
 impl Problem {
     pub fn new(status: StatusCode, code: &'static str, detail: impl Into<String>) -> Self {
-        Self { status, code, detail: detail.into(), parameter: None, cause: None }
+        Self { status, code, detail: detail.into(), parameter: None, members: BTreeMap::new(), cause: None }
     }
 
     /// A 400 about one parameter. `complaint` follows its name.
     pub fn parameter(code: &'static str, name: &str, complaint: &str) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, code, format!("`{name}` {complaint}.")).about(Some(name))
+        Self::new(StatusCode::BAD_REQUEST, code, format!("`{name}` {complaint}."))
+            .about(Some(name), complaint)
+    }
+
+    /// A 401. `complaint` follows "The token".
+    pub fn token(code: &'static str, complaint: &str) -> Self {
+        let advice = if code == "missing_token" { " Send `Authorization: Bearer <token>`." } else { "" };
+        Self::new(StatusCode::UNAUTHORIZED, code, format!("The token {complaint}.{advice}"))
+            .listing("token", complaint)
     }
 
     pub fn bad_claim(name: &str) -> Self {
@@ -60,18 +73,32 @@ impl Problem {
     }
 
     pub(super) fn because(self, cause: String) -> Self {
-        Self { cause: Some(cause), ..self }
+        Self { cause: Some(cause.into()), ..self }
     }
 
-    pub(super) fn about(self, parameter: Option<&str>) -> Self {
-        Self { parameter: parameter.map(str::to_owned), ..self }
+    pub(super) fn about(self, parameter: Option<&str>, complaint: &str) -> Self {
+        let Some(name) = parameter else { return self };
+        Self { parameter: Some(name.to_owned()), ..self }.listing(name, complaint)
+    }
+
+    /// In the form that clients show beside a field.
+    fn listing(mut self, field: &str, complaint: &str) -> Self {
+        self.members.insert("errors".into(), raw(json!({field: [complaint]})));
+        self
+    }
+
+    /// Adds the members of `json`, if that is an object.
+    pub(super) fn extended(mut self, json: &str) -> Self {
+        self.members = serde_json::from_str(json).unwrap_or_default();
+        self.members.retain(|name, _| !["status", "request_id"].contains(&name.as_str()));
+        self
     }
 
     /// Writes the log line, and builds the response.
-    pub fn respond(self, request: &HeaderMap, route: &str) -> HttpResponse {
+    pub fn respond(mut self, request: &HeaderMap, route: &str) -> HttpResponse {
         let request_id = request_id(request);
         let (status, code, detail, cause) =
-            (self.status.as_u16(), self.code, self.detail.as_str(), self.cause);
+            (self.status.as_u16(), self.code, self.detail.as_str(), self.cause.as_deref());
         match log_turn(self.status) {
             Some(skipped) if self.status.is_server_error() => {
                 error!(request_id, route, status, code, cause, skipped, "request failed");
@@ -98,16 +125,23 @@ impl Problem {
             _ => &mut response,
         };
         let title = self.status.canonical_reason().unwrap_or("Error");
-        let parameter = self.parameter.as_deref();
-        response.json(Details {
-            r#type: "about:blank",
-            title,
-            status,
-            code,
-            detail,
-            parameter,
-            request_id: &request_id,
-        })
+        let usual = [
+            ("type", json!("about:blank")),
+            ("title", json!(title)),
+            ("status", json!(status)),
+            ("code", json!(code)),
+            ("detail", json!(detail)),
+            ("parameter", json!(self.parameter)),
+            ("request_id", json!(request_id)),
+        ];
+        let member = |(name, value): (&str, Value)| {
+            self.members
+                .remove_entry(name)
+                .or_else(|| (!value.is_null()).then(|| (name.to_owned(), raw(value))))
+        };
+        let mut members: Vec<_> = usual.into_iter().filter_map(member).collect();
+        members.extend(self.members);
+        response.json(Members(members))
     }
 }
 

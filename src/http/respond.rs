@@ -8,20 +8,26 @@ use actix_web::http::header::{
 };
 
 use super::negotiate::already_has;
+use super::template::{HeaderTemplate, fill_all};
 use super::{Precondition, Problem, sending};
 use crate::body::{Body, Encoding};
 use crate::cache::{Bypass, Outcome, Tier};
+use crate::head::Head;
 
-/// What one route tells browsers and CDNs.
-pub struct CacheHeaders {
+/// What one route says about all of its answers.
+pub struct RouteHeaders {
     cache_control: HeaderValue,
     when_stale: HeaderValue,
     vary: HeaderValue,
     is_read: bool,
+    fixed: Vec<(HeaderName, HeaderValue)>,
+    /// Those that name a column.
+    templates: Vec<HeaderTemplate>,
 }
 
-impl CacheHeaders {
-    pub fn for_reads(is_public: bool, max_age: Option<u32>) -> Self {
+impl RouteHeaders {
+    /// `vary` names the request headers that choose among the answers.
+    pub fn for_reads(is_public: bool, max_age: Option<u32>, vary: &[&str]) -> Self {
         let when_stale = if is_public { "no-cache" } else { "private, no-store" };
         let scope = if is_public { "public" } else { "private" };
         Self {
@@ -29,11 +35,13 @@ impl CacheHeaders {
                 format!("{scope}, max-age={seconds}").try_into().expect("it is ASCII")
             }),
             when_stale: HeaderValue::from_static(when_stale),
-            vary: HeaderValue::from_static(if is_public {
-                "Accept-Encoding"
-            } else {
-                "Authorization, Accept-Encoding"
-            }),
+            vary: [vary, &["Accept-Encoding"]]
+                .concat()
+                .join(", ")
+                .try_into()
+                .expect("they are names of headers"),
+            fixed: Vec::new(),
+            templates: Vec::new(),
             is_read: true,
         }
     }
@@ -44,28 +52,45 @@ impl CacheHeaders {
             cache_control: no_store.clone(),
             when_stale: no_store,
             is_read: false,
-            ..Self::for_reads(false, None)
+            ..Self::for_reads(false, None, &["Authorization"])
         }
+    }
+
+    pub fn with(self, declared: &[HeaderTemplate]) -> Self {
+        let (fixed, templates): (Vec<_>, _) =
+            declared.iter().cloned().partition(|it| it.columns().next().is_none());
+        Self { fixed: fill_all(fixed.iter(), b"{}"), templates, ..self }
+    }
+
+    /// It is made once for a body, so a hit reads no JSON.
+    fn head_of<'a>(&self, body: &'a Body) -> Option<&'a Head> {
+        let fill = || Head { status: None, headers: fill_all(self.templates.iter(), &body.json()) };
+        if self.templates.is_empty() { body.head.get() } else { Some(body.head.get_or_init(fill)) }
     }
 }
 
 /// `body` must be ready for `wanted`.
 pub fn success(
     request: &HeaderMap,
-    rules: &CacheHeaders,
+    rules: &RouteHeaders,
     status: StatusCode,
     body: Option<&Body>,
     wanted: Encoding,
     is_stale: bool,
 ) -> Result<HttpResponse, Problem> {
+    let head = body.and_then(|body| rules.head_of(body));
+    let status = head.and_then(|head| head.status).unwrap_or(status);
     let mut response = HttpResponse::new(status);
     let headers = response.headers_mut();
+    for (name, value) in rules.fixed.iter().chain(head.iter().flat_map(|head| &head.headers)) {
+        headers.append(name.clone(), value.clone());
+    }
     headers.insert(CACHE_CONTROL, if is_stale { &rules.when_stale } else { &rules.cache_control }.clone());
     headers.insert(VARY, rules.vary.clone());
     let Some(body) = body.filter(|_| status != StatusCode::NO_CONTENT) else { return Ok(response) };
 
     let encoding = body.encoding_for(wanted);
-    if rules.is_read {
+    if rules.is_read && status.is_success() {
         let etag = body.etag(encoding);
         headers.insert(ETAG, HeaderValue::from_maybe_shared(etag.clone()).expect("it is ASCII"));
         if request.contains_key(IF_MATCH) {
@@ -76,7 +101,9 @@ pub fn success(
             return Ok(response);
         }
     }
-    headers.insert(CONTENT_TYPE, const { HeaderValue::from_static("application/json") });
+    if rules.fixed.is_empty() || !headers.contains_key(CONTENT_TYPE) {
+        headers.insert(CONTENT_TYPE, const { HeaderValue::from_static("application/json") });
+    }
     if encoding != Encoding::Identity {
         headers.insert(CONTENT_ENCODING, HeaderValue::from_static(encoding.name()));
     }

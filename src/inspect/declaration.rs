@@ -18,6 +18,8 @@ pub struct Declaration {
     pub wrapped: Option<String>,
     /// The names of its parameters, in order.
     pub parameters: Vec<String>,
+    /// The database role that it runs as, instead of the connection's.
+    pub role: Option<String>,
     /// Whether to derive what its answers depend on.
     pub wants_cache: bool,
     /// For the test that shows each rule of that derivation to be needed.
@@ -51,6 +53,12 @@ pub struct Inspection {
     pub is_contained: bool,
     /// Whether it commits by itself, or is of a kind that Postgres refuses after BEGIN.
     pub needs_no_transaction: bool,
+    /// Whether it runs with the request's claims set. They are then part of an entry's key.
+    pub sees_claims: bool,
+    /// Whether any table that it reaches has row security.
+    pub has_row_security: bool,
+    /// Those among them whose policies its role skips.
+    pub bypassed: Vec<String>,
     pub leeway: Leeway,
     /// Whether a prepared statement would freeze a value: a literal such as `'now'`, or the result of
     /// a function that is called IMMUTABLE and is not.

@@ -11,6 +11,8 @@ pub enum RouteError {
     Sql(Box<DbError>),
     /// Every request would fail. The reason, and any advice.
     CannotRun(String, Option<String>),
+    /// Its role cannot be taken, for this reason.
+    Role(String),
     /// This parameter is the whole body, and it stands where a single value of this type is needed.
     NotJson(usize, Type),
     /// The index of the parameter, and the reason.
@@ -31,6 +33,7 @@ impl std::fmt::Display for RouteError {
                 kind.name()
             ),
             Self::CannotRun(reason, _)
+            | Self::Role(reason)
             | Self::Default(_, reason)
             | Self::Reads(_, reason)
             | Self::Watch(_, reason) => formatter.write_str(reason),

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use tokio_postgres::types::{Kind, Oid, Type};
 
+use crate::dependencies::claims::is_of_the_request;
 use crate::dependencies::tree::{Node, Value, entry};
 use crate::postgres::{FIRST_USER_OID, holds_a_date};
 
@@ -15,6 +16,8 @@ const NEXTVAL: Oid = 1574;
 #[derive(Default)]
 pub struct Facts {
     pub relations: BTreeSet<Oid>,
+    /// Those of the relations that it uses with the rights of whoever runs it, and not a view's owner's.
+    pub direct: BTreeSet<Oid>,
     pub functions: BTreeSet<Oid>,
     /// Those of the functions that are not aggregates or window functions.
     pub calls: BTreeSet<Oid>,
@@ -30,6 +33,8 @@ pub struct Facts {
     pub writes: bool,
     pub fills_an_identity: bool,
     pub reads_the_clock: bool,
+    /// Whether it reads a setting by its name, other than the request's claims.
+    pub reads_a_setting: bool,
     pub samples: bool,
     pub has_date_literal: bool,
     /// Whether it turns text into a type that may hold a date.
@@ -107,6 +112,10 @@ impl Facts {
             }
             _ => {}
         }
+        if node.is("checkAsUser", "0") && !node.is("requiredPerms", "0") {
+            self.direct.extend(node.number::<Oid>("relid"));
+        }
+        self.reads_a_setting |= is_of_the_request(node) == Some(false);
         self.calls.extend(node.number::<Oid>("funcid"));
         for (field, value) in node.fields() {
             match field {

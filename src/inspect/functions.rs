@@ -39,6 +39,8 @@ impl Reach<'_> {
                     facts.texts.iter().for_each(|text| source.add_words(text));
                     self.follow_names(&source, "", Via { reader: Some(reader), ..via.clone() }).await?;
                 }
+                // Where there is no tree, the source has been judged instead.
+                _ if name == "current_setting" && !facts.reads_a_setting => {}
                 (Some(why), None) => self.unsettled.push(format!("{name}() {why}")),
                 (Some(why), Some(caller)) => {
                     self.doubts.push(format!("{caller}() calls {name}(), which {why}"))
@@ -52,6 +54,7 @@ impl Reach<'_> {
             function: Some(name.clone()),
             definer: function.definer.or(via.definer),
             is_in_a_view: false,
+            is_owners: false,
             ..via.clone()
         };
         if let Some(path) = &function.search_path {
@@ -100,6 +103,14 @@ impl Reach<'_> {
         self.follow_names(&Source::of_defaults(function), &function.defaults, unseen).await
     }
 
+    /// Follows the names in a DO block or a procedure.
+    pub(super) async fn follow_block(&mut self, text: &str) -> Result<(), Stop> {
+        let reader = Reader { name: "a procedure".into(), takes_watches: false };
+        self.follow_names(&Source::of_block(text), text, Via { reader: Some(reader), ..Via::default() })
+            .await?;
+        self.follow_statement(Facts::default()).await
+    }
+
     /// Takes each name for every table, view and function that it could stand for.
     async fn follow_names(&mut self, source: &Source, text: &str, mut via: Via) -> Result<(), Stop> {
         if source.names.is_empty() {
@@ -132,6 +143,7 @@ impl Reach<'_> {
         let may_appear =
             source.names.iter().filter(|it| (it.is_called || it.may_be_a_table) && !is_builtin(&it.name));
         self.objects.names.extend(may_appear.map(|it| it.name.clone()));
+        facts.direct.clone_from(&facts.relations);
         self.pending.push((facts, via));
         Ok(())
     }

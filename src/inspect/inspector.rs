@@ -6,23 +6,24 @@ use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
 use std::rc::Rc;
 
+use postgres_protocol::escape::escape_identifier;
 use serde::de::DeserializeOwned;
 use tokio::sync::{OnceCell, mpsc};
 use tokio_postgres::error::DbError;
 use tokio_postgres::types::{Oid, ToSql, Type};
 use tokio_postgres::{Row, Statement};
 
-use super::error::Stop;
+use super::error::{RouteError, Stop};
 use super::facts::Facts;
 use crate::dependencies::catalog::{Catalog, DataType, Function, Operator, Table};
 use crate::dependencies::tree::{self, Node};
-use crate::postgres::{Connector, Failure, Session, pipelined, release_all, set_all};
+use crate::postgres::{CLAIMS, Connector, Failure, Session, pipelined, release_all, set_all};
 
 /// One snapshot for every look at the catalog. Parsing sees the latest catalog instead, so DDL
 /// in between leaves old versions in the inspection, and the feed's next poll rejects it.
 const BEGIN: &str = "begin isolation level repeatable read, read only";
-const SETTINGS: [(&str, &str); 3] =
-    [("lock_timeout", "1s"), ("jit", "off"), ("plan_cache_mode", "force_generic_plan")];
+const SETTINGS: [(&str, &str); 4] =
+    [(CLAIMS, "{}"), ("lock_timeout", "1s"), ("jit", "off"), ("plan_cache_mode", "force_generic_plan")];
 /// Behind a pooler, the driver's own named statements would stay for the next client. Supavisor refuses
 /// DEALLOCATE ALL, which would also take the statements that a pooler keeps for itself.
 const CLOSE_STATEMENTS: &str = "do $$ declare kept text; begin \
@@ -93,7 +94,7 @@ impl Inspector {
         let session = connector.session(Some(sender)).await?;
         let settings =
             set_all(&Vec::from_iter(SETTINGS.into_iter().chain(role.map(|role| ("role", role)))), true);
-        let begin = format!("{BEGIN}; {CLOSE_STATEMENTS}; {settings}; savepoint step");
+        let begin = format!("{BEGIN}; {CLOSE_STATEMENTS}; {settings}; savepoint connected; savepoint step");
         let environment = pipelined(&session, &begin, session.query_typed_one(ENVIRONMENT, &[]), "").await?;
         let mut spread = HashMap::new();
         for (catalog, table, how) in
@@ -126,6 +127,26 @@ impl Inspector {
         inspector.understands_trees =
             known.is_ok_and(|(_, tree)| tree.is_some_and(|tree| Facts::is_sample(&tree)));
         Ok(inspector)
+    }
+
+    /// From here on all is seen as `role`. Returns its OID.
+    pub async fn take_role(&mut self, role: &str) -> Result<Oid, Stop> {
+        // SET ROLE asks only whether the login may, and `check` logs in as another than `serve` does.
+        const MAY_TAKE: &str = "select oid, pg_has_role(oid, case when current_setting('server_version_num')::int < 160000 \
+             then 'member' else 'set' end), current_user::text from pg_roles where rolname = $1";
+        self.session.batch_execute("rollback to connected; savepoint step").await?;
+        let refused = |reason: String| Stop::Route(RouteError::Role(reason));
+        let rows = self.query(MAY_TAKE, &[(&role, Type::TEXT)]).await?;
+        let row = rows.first().ok_or_else(|| refused(format!("there is no role \"{role}\"")))?;
+        if !row.get::<_, bool>(1) {
+            let [role, own] = [role, row.get(2)].map(escape_identifier);
+            return Err(refused(format!("{own} may not act as {role}; run `grant {role} to {own}`")));
+        }
+        self.session.batch_execute(&format!("{}; savepoint step", set_all(&[("role", role)], true))).await?;
+        self.search_path = self.query("select current_schemas(true)::text[]", &[]).await?[0].get(0);
+        (self.bodies, self.answers, self.tables, self.types, self.operators, self.functions) =
+            Default::default();
+        Ok(row.get(0))
     }
 
     /// An IMMUTABLE function may have left something in the session while a statement was planned.

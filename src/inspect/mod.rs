@@ -15,11 +15,12 @@ mod source;
 mod tables;
 mod uses;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use tokio_postgres::types::Type;
+use tokio_postgres::types::{Oid, Type};
 
 pub use self::declaration::{Declaration, Inspection, Watch};
 pub use self::error::RouteError;
@@ -27,34 +28,53 @@ use self::{error::Stop, facts::Facts, inspector::Inspector, reach::Reach};
 use crate::changes::{Objects, Versions};
 use crate::clock::Moment;
 use crate::compare::Picks;
-use crate::postgres::{Connector, Failure, Uses, holds_a_date, lexer};
+use crate::postgres::{Connector, Failure, Uses, holds_a_date, lexer, pipelined};
 
 /// For the next declaration to be done. Parsing waits for a table's lock for a second at most.
 const DEADLINE: Duration = Duration::from_secs(10);
 const AT_ONCE: usize = 64;
 
-/// Inspects the declarations on a new connection, as `role` if one is given.
+/// Inspects the declarations on a new connection. `role` stands in for the connection's own.
 pub async fn inspect(
     connector: &Connector,
     role: Option<&str>,
     declarations: &[&Declaration],
 ) -> Result<Vec<Result<Inspection, RouteError>>, Failure> {
     let deadline = || Moment::now() + DEADLINE;
-    let inspector = &(deadline() + connector.deadline())
-        .limit(Inspector::begin(connector, role))
-        .await
-        .ok_or(Failure::Timeout)??;
-    let all = declarations
-        .iter()
-        .enumerate()
-        .map(async |(index, declaration)| (index, inspector.inspect(declaration).await));
-    let (mut pending, mut done) = (stream::iter(all).buffer_unordered(AT_ONCE), Vec::new());
-    while let Some((index, result)) = deadline().limit(pending.next()).await.ok_or(Failure::Timeout)? {
-        done.push(match result {
-            Ok(inspection) => (index, Ok(inspection)),
-            Err(Stop::Route(error)) => (index, Err(error)),
+    let begun = (deadline() + connector.deadline()).limit(Inspector::begin(connector, role)).await;
+    let (mut inspector, mut done) = (begun.ok_or(Failure::Timeout)??, Vec::new());
+    // Those with no role of their own come first.
+    let mut by_role = BTreeMap::<Option<&str>, Vec<usize>>::new();
+    for (index, declaration) in declarations.iter().enumerate() {
+        by_role.entry(declaration.role.as_deref()).or_default().push(index);
+    }
+    for (role, indexes) in by_role {
+        let taken = match role {
+            Some(role) => {
+                deadline().limit(inspector.take_role(role)).await.ok_or(Failure::Timeout)?.map(Some)
+            }
+            None => Ok(None),
+        };
+        let oid = match taken {
+            Ok(oid) => oid,
             Err(Stop::Failure(failure)) => return Err(failure),
-        });
+            Err(Stop::Route(error)) => {
+                done.extend(
+                    indexes.into_iter().map(|index| (index, Err(RouteError::Role(error.to_string())))),
+                );
+                continue;
+            }
+        };
+        let all =
+            indexes.into_iter().map(async |index| (index, inspector.inspect(declarations[index], oid).await));
+        let mut pending = stream::iter(all).buffer_unordered(AT_ONCE);
+        while let Some((index, result)) = deadline().limit(pending.next()).await.ok_or(Failure::Timeout)? {
+            done.push(match result {
+                Ok(inspection) => (index, Ok(inspection)),
+                Err(Stop::Route(error)) => (index, Err(error)),
+                Err(Stop::Failure(failure)) => return Err(failure),
+            });
+        }
     }
     done.sort_by_key(|(index, _)| *index);
     let mut inspections: Vec<_> = done.into_iter().map(|(_, result)| result).collect();
@@ -63,8 +83,9 @@ pub async fn inspect(
 }
 
 impl Inspector {
-    async fn inspect(&self, declaration: &Declaration) -> Result<Inspection, Stop> {
-        let mut inspection = Inspection::default();
+    async fn inspect(&self, declaration: &Declaration, role: Option<Oid>) -> Result<Inspection, Stop> {
+        let (mut inspection, mut reach) = (Inspection::default(), Reach::new(self));
+        reach.objects.oids.extend(role);
         let (mut facts, mut queries, mut has_clock_literal) = (Facts::default(), Vec::new(), false);
         if let Some(sql) = &declaration.sql {
             let tree = self.describe(sql, declaration, &mut inspection).await?;
@@ -75,10 +96,11 @@ impl Inspector {
                 && lexer::code(sql).any(|token| {
                     token.kind == lexer::Kind::String && lexer::names_the_clock(token.contents())
                 });
-            self.check_that_it_runs(sql, declaration, &facts, &mut inspection).await?;
+            for block in self.check_that_it_runs(sql, declaration, &facts, &mut inspection).await? {
+                reach.follow_block(&block).await?;
+            }
             self.check_defaults(declaration, &inspection.parameters).await?;
         }
-        let mut reach = Reach::new(self);
         reach.follow_statement(facts).await?;
         let unseen = self.apply_declarations(declaration, &mut reach, &mut inspection).await?;
         if declaration.wants_cache && !inspection.writes {
@@ -103,6 +125,10 @@ impl Inspector {
             .extend(reasons.into_iter().filter(|(is_so, _)| *is_so).map(|(_, reason)| reason.to_owned()));
         inspection.would_freeze = has_clock_literal || reach.would_freeze();
         inspection.is_contained = self.is_contained(&reach).await?;
+        inspection.sees_claims = declaration.sql.is_some()
+            && if declaration.wants_cache { reach.may_read_claims() } else { !inspection.is_contained };
+        inspection.has_row_security = reach.catalog.tables.values().any(|table| table.has_row_security);
+        inspection.bypassed = reach.bypassed.iter().filter(|_| declaration.sql.is_some()).cloned().collect();
         inspection.leeway = order::leeway(&queries, &reach.catalog, &builtins);
         if matches!(inspection.leeway.picks, Picks::Rows(_)) && declaration.wants_cache {
             let note = "its LIMIT may choose among ties, so a cached answer can be another right one; end ORDER BY with a unique column";
@@ -138,7 +164,15 @@ impl Inspector {
             (&lists.names as _, Type::TEXT_ARRAY),
             (&lists.members as _, Type::OID_ARRAY),
         ];
-        let row = self.session.query_typed_one(&format!("select {}", Versions::SQL), &values).await?;
+        // As the feed will read them, which has the connection's role.
+        let sql = format!("select {}", Versions::SQL);
+        let row = pipelined(
+            &self.session,
+            "rollback to connected",
+            self.session.query_typed_one(&sql, &values),
+            "",
+        )
+        .await?;
         let versions = Versions::from_array(&row.get::<_, Vec<i64>>(0));
         self.end().await?;
         let settings = self.read_settings(connector).await?;

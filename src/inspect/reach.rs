@@ -34,6 +34,8 @@ pub struct Via {
     pub definer: Option<Oid>,
     /// Whether it is inside a view, whose owner's policies apply.
     pub is_in_a_view: bool,
+    /// Whether that view reads with its owner's rights.
+    pub is_owners: bool,
 }
 
 pub struct Reach<'a> {
@@ -50,6 +52,8 @@ pub struct Reach<'a> {
     pub unsettled: Vec<String>,
     /// Why it may, unless `@reads` is the author's word that it does not.
     pub doubts: Vec<String>,
+    /// The tables whose row security does not hold for the role, and that it uses with its own rights.
+    pub bypassed: BTreeSet<String>,
     pub takes_an_order: bool,
     pub pending: Vec<(Facts, Via)>,
     pub visited: HashSet<(Oid, Via)>,
@@ -69,6 +73,7 @@ impl<'a> Reach<'a> {
             seen,
             unsettled,
             doubts,
+            bypassed: BTreeSet::new(),
             takes_an_order,
             pending,
             visited,
@@ -103,6 +108,10 @@ impl<'a> Reach<'a> {
             // Renaming an enum's label or a composite's field changes the JSON.
             self.objects.oids.extend(types.iter().flat_map(|(_, it)| &it.parts));
             tables.iter().for_each(|(oid, table)| self.visit_table(*oid, table, &via));
+            let is_direct = |oid: &Oid| facts.direct.contains(oid) && via.definer.is_none() && !via.is_owners;
+            let bypassed =
+                tables.iter().filter(|(oid, it)| it.has_row_security && !it.hides_rows && is_direct(oid));
+            self.bypassed.extend(bypassed.map(|(_, table)| table.name.clone()));
             self.catalog.tables.extend(tables);
             self.catalog.types.extend(types.into_iter().chain(elements));
             self.catalog.operators.extend(operators);
@@ -145,7 +154,9 @@ impl<'a> Reach<'a> {
             follow(policy, Via { reader: Some(reader), ..via.clone() });
         }
         match (&via.reader, &table.definition) {
-            (Some(_), Some(view)) => follow(view, Via { is_in_a_view: true, ..via.clone() }),
+            (Some(_), Some(view)) => {
+                follow(view, Via { is_in_a_view: true, is_owners: !table.is_invoker, ..via.clone() })
+            }
             _ if !table.is_watchable() => {}
             (Some(reader), None) => {
                 self.unseen.entry(oid).or_insert(reader.clone()).takes_watches &= reader.takes_watches
@@ -167,13 +178,20 @@ impl<'a> Reach<'a> {
         self.unsettled.iter().chain(doubts).filter(|&reason| told.insert(reason)).cloned().collect()
     }
 
+    /// Whether its answer may depend on the request's claims.
+    pub fn may_read_claims(&self) -> bool {
+        !self.unsettled.is_empty()
+            || !self.doubts.is_empty()
+            || !self.facts.is_understood()
+            || self.catalog.functions.values().any(|function| function.name == "current_setting")
+    }
+
     /// Whether planning may fold a function that is called IMMUTABLE and is not.
     pub fn would_freeze(&self) -> bool {
         let own = || {
             self.catalog.functions.iter().filter(|&(&oid, it)| oid >= FIRST_USER_OID && !it.source.is_empty())
         };
-        let is_constant = self.unsettled.is_empty()
-            && self.doubts.is_empty()
+        let is_constant = !self.may_read_claims()
             && own().all(|(_, it)| it.volatility == 'i')
             && self
                 .visited

@@ -15,7 +15,7 @@ use crate::postgres::lexer::{self, Kind, Token};
 
 /// The procedures that the name $1 can stand for.
 const PROCEDURES: &str = "select case when l.lanname = 'plpgsql' then p.prosrc else '' end, \
-       p.prosecdef or p.proconfig is not null, has_function_privilege(p.oid, 'execute') \
+       p.prosecdef or p.proconfig is not null, has_function_privilege(p.oid, 'execute'), p.prosecdef \
      from parse_ident($1) as parts, pg_proc p join pg_language l on l.oid = p.prolang \
      where p.prokind = 'p' and p.proname = parts[cardinality(parts)]::name and case cardinality(parts) \
        when 1 then pg_function_is_visible(p.oid) else p.pronamespace = to_regnamespace(quote_ident(parts[1])) end";
@@ -26,16 +26,27 @@ const MAY_REFRESH: &str = "select pg_has_role(relowner, 'usage') or case \
 const CLOSED_SEQUENCES: &str = "select oid::regclass::text from unnest($1) as oid where not has_sequence_privilege(oid, 'usage, update')";
 
 impl Inspector {
+    /// Returns the source of each block and procedure that it runs with its own rights.
     pub(super) async fn check_that_it_runs(
         &self,
         sql: &str,
         declaration: &Declaration,
         facts: &Facts,
         inspection: &mut Inspection,
-    ) -> Result<(), Stop> {
+    ) -> Result<Vec<String>, Stop> {
         if facts.is_utility {
-            return self.check_utility(sql, inspection).await;
+            return self.check_utility(sql, declaration, inspection).await;
         }
+        self.check_query(sql, declaration, facts, inspection).await.map(|()| Vec::new())
+    }
+
+    async fn check_query(
+        &self,
+        sql: &str,
+        declaration: &Declaration,
+        facts: &Facts,
+        inspection: &Inspection,
+    ) -> Result<(), Stop> {
         let sequences = Vec::from_iter(facts.sequences.iter().copied());
         if !sequences.is_empty()
             && let Some(row) = self.ask(CLOSED_SEQUENCES, &[(&sequences, Type::OID_ARRAY)]).await?.first()
@@ -58,7 +69,12 @@ impl Inspector {
         }
     }
 
-    async fn check_utility(&self, sql: &str, inspection: &mut Inspection) -> Result<(), Stop> {
+    async fn check_utility(
+        &self,
+        sql: &str,
+        declaration: &Declaration,
+        inspection: &mut Inspection,
+    ) -> Result<Vec<String>, Stop> {
         let tokens: Vec<Token<'_>> = lexer::code(sql).collect();
         inspection.writes = !tokens[0].is(&["show", "explain", "call", "do"]);
         inspection.needs_no_transaction = cannot_be_in_a_transaction(&tokens);
@@ -75,7 +91,8 @@ impl Inspector {
 
         let block = tokens.iter().find(|token| token.kind == Kind::String).filter(|_| tokens[0].is(&["do"]));
         let mut sources = vec![(block.map_or(sql, Token::contents).to_owned(), false)];
-        let mut seen = BTreeSet::new();
+        let (mut seen, mut own) = (BTreeSet::new(), Vec::new());
+        own.extend(tokens[0].is(&["call", "do", "explain"]).then(|| sources[0].0.clone()));
         while let Some((source, is_atomic)) = sources.pop() {
             let tokens: Vec<Token<'_>> = lexer::code(&source).collect();
             if tokens.windows(2).any(|pair| pair[0].is(&["commit", "rollback"]) && pair[1].is(&[";", "and"]))
@@ -96,16 +113,25 @@ impl Inspector {
                 if seen.len() == 1 && !rows.is_empty() && rows.iter().all(|row| !row.get::<_, bool>(2)) {
                     return Err(denied(&format!("procedure {name}")));
                 }
+                own.extend(
+                    rows.iter().filter(|row| !is_atomic && !row.get::<_, bool>(3)).map(|row| row.get(0)),
+                );
                 sources.extend(rows.iter().map(|row| (row.get(0), is_atomic || row.get(1))));
             }
         }
-        if inspection.needs_no_transaction && self.wraps_writes {
+        if inspection.needs_no_transaction && declaration.role.is_some() {
+            return Err(Stop::Route(RouteError::CannotRun(
+                "this statement cannot run inside a transaction, and a request needs one to take a role"
+                    .into(),
+                Some("remove its COMMIT, or serve it from an instance with no role settings".into()),
+            )));
+        } else if inspection.needs_no_transaction && self.wraps_writes {
             return Err(Stop::Route(RouteError::CannotRun(
                 "this statement cannot run inside a transaction, and behind a pooler or a login trigger each request needs one".into(),
                 Some("remove its COMMIT, or serve it from an instance that connects directly".into()),
             )));
         }
-        Ok(())
+        Ok(own)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::dependencies::catalog::Function;
+use crate::dependencies::claims::begins_with_such_a_call;
 use crate::postgres::lexer::{self, Kind, Token};
 
 /// What makes a function's answer depend on more than tables, when its source has it.
@@ -47,21 +48,30 @@ pub struct Name {
 
 impl Source {
     pub fn of(function: &Function) -> Self {
-        Self::read(function, &format!("{};\n{}", function.defaults, function.source))
+        Self::read(
+            &function.language,
+            function.volatility,
+            &format!("{};\n{}", function.defaults, function.source),
+        )
+    }
+
+    /// For a DO block or a procedure.
+    pub fn of_block(text: &str) -> Self {
+        Self::read("plpgsql", 'v', text)
     }
 
     pub fn of_defaults(function: &Function) -> Self {
-        Self::read(function, &function.defaults)
+        Self::read(&function.language, function.volatility, &function.defaults)
     }
 
-    fn read(function: &Function, text: &str) -> Self {
+    fn read(language: &str, volatility: char, text: &str) -> Self {
         let tokens: Vec<Token<'_>> = lexer::code(text).collect();
         let mut source = Self {
-            is_dynamic: match function.language.as_str() {
+            is_dynamic: match language {
                 "sql" => false,
                 "plpgsql" => tokens.iter().any(|token| token.is(&["execute"])),
                 // Its queries, if it has any, are text or out of sight.
-                _ => function.volatility != 'i',
+                _ => volatility != 'i',
             },
             sets_the_search_path: text.contains("search_path"),
             ..Self::default()
@@ -70,7 +80,9 @@ impl Source {
             let (before, is_called) =
                 (&tokens[..index], tokens.get(index + 1).is_some_and(|next| next.is(&["("])));
             source.is_unsettled |= token.is(UNSETTLED_WORDS)
-                || is_called && token.is(UNSETTLED_CALLS)
+                || is_called && token.is(UNSETTLED_CALLS) && !begins_with_such_a_call(&tokens[index..])
+                || token.is(&["show"])
+                    && before.last().is_none_or(|it| it.is(&[";", "begin", "else", "loop", "then"]))
                 || token.kind == Kind::String && lexer::names_the_clock(token.contents());
             source.takes_an_order |= token.is(ORDERED_WORDS);
             source.names_a_date_type |= token.is(&["date", "time", "timestamp", "timestamptz", "timetz"]);
@@ -83,10 +95,7 @@ impl Source {
             source.names.extend(token.name().map(|name| Name { name, qualifier, is_called, may_be_a_table }));
         }
         let runs_sql = |name: &Name| name.is_called && super::builtins::runs_sql(&name.name);
-        if source.is_dynamic
-            || source.names.iter().any(runs_sql)
-            || !["sql", "plpgsql"].contains(&function.language.as_str())
-        {
+        if source.is_dynamic || source.names.iter().any(runs_sql) || !["sql", "plpgsql"].contains(&language) {
             source.add_words(text);
         }
         source

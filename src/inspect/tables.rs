@@ -28,9 +28,13 @@ impl Inspector {
         let (mut times_declared, mut adds_a_table) = (BTreeMap::<Oid, usize>::new(), false);
         for (index, name) in declaration.reads.iter().flatten().enumerate() {
             let parsed = self.parse(&format!("select * from {name}"), &[]).await;
-            let facts = Facts::of(
+            let mut facts = Facts::of(
                 parsed.map_err(|stop| stop.blame(|reason| RouteError::Reads(index, reason)))?.1.as_deref(),
             );
+            // It does not say which function reads it, or as whom.
+            if reach.catalog.functions.values().any(|function| function.definer.is_some()) {
+                facts.direct.clear();
+            }
             facts.relations.iter().for_each(|&relation| *times_declared.entry(relation).or_default() += 1);
             if is_needed || !facts.relations.is_subset(&reach.facts.relations) {
                 let name =

@@ -2,18 +2,20 @@
 
 use std::cell::Cell;
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use deadpool_postgres::{ClientWrapper, Object};
+use futures_util::FutureExt;
 use futures_util::future::join;
 use postgres_protocol::escape::escape_literal;
 use tokio::runtime::Handle;
 use tokio::time::timeout;
+use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Error, Statement};
 
 use super::admission::Permit;
-use super::{Access, Connector, Query, pipelined};
+use super::{Access, CLAIMS, Connector, Locals, Prepared, Query, pipelined, set_all};
 
 /// How long an abandoned query may take to finish by itself before it is cancelled.
 const ABANDON_GRACE: Duration = Duration::from_millis(20);
@@ -53,43 +55,96 @@ impl Connection {
         }
     }
 
-    /// `None` behind a pooler, where a named statement is not safe.
-    pub async fn prepare(&self, query: &Query) -> Result<Option<Statement>, Error> {
-        if self.connector.is_pooled() {
-            return Ok(None);
+    /// `None` behind a pooler, where a named statement is not safe. Names are looked up as `role`.
+    pub async fn prepare(&self, prepared: &Prepared, role: Option<&str>) -> Result<Option<Statement>, Error> {
+        let object = &self.held.as_ref().expect("it outlives the work").0;
+        let known = prepared.on(Object::id(object));
+        if known.is_some() || self.connector.is_pooled() {
+            return Ok(known);
         }
-        self.client().prepare_typed_cached(&query.sql, &query.types).await.map(Some)
+        let begin = role.map(|role| format!("begin; {}", set_all(&[("role", role)], true)));
+        let (begin, end) = begin.as_deref().map_or(("", ""), |begin| (begin, "rollback"));
+        let prepare = self.prepare_typed(&prepared.query.sql, &prepared.query.types);
+        let statement = Box::pin(pipelined(self, begin, prepare, end)).await?;
+        let pool_size = Object::pool(object).map_or(1, |pool| pool.status().max_size);
+        prepared.add(Object::id(object), statement.clone(), pool_size);
+        Ok(Some(statement))
+    }
+
+    /// A future that sends `locals` and then `work`, for use in a transaction. If they cannot be set,
+    /// that transaction has failed, so `work` never runs as another role.
+    pub async fn under<'a, T>(
+        &'a self,
+        locals: Locals<'a>,
+        work: impl Future<Output = Result<T, Error>> + 'a,
+    ) -> Result<impl Future<Output = Result<T, Error>> + 'a, Error> {
+        self.set_before(locals, true, work).await
+    }
+
+    /// The claims go as a parameter, so that they are in no statement's text.
+    async fn set_before<'a, T>(
+        &'a self,
+        Locals { role, claims }: Locals<'a>,
+        is_local: bool,
+        work: impl Future<Output = Result<T, Error>> + 'a,
+    ) -> Result<impl Future<Output = Result<T, Error>> + 'a, Error> {
+        static SET: LazyLock<Query> = LazyLock::new(|| {
+            let set = |name: &str, value: &str| {
+                format!(
+                    "case when {value} is not null then pg_catalog.set_config('{name}', {value}, $3) end is null"
+                )
+            };
+            let sql = format!("select {}, {}", set("role", "$1"), set(CLAIMS, "$2"));
+            Query { sql, types: vec![Type::TEXT, Type::TEXT, Type::BOOL] }
+        });
+        let is_needed = role.or(claims).is_some();
+        let statement = match is_needed && !self.connector.is_pooled() {
+            true => Some(self.client().prepare_typed_cached(&SET.sql, &SET.types).await?),
+            false => None,
+        };
+        let set = async move {
+            if is_needed {
+                Box::pin(SET.rows(self, statement.as_ref(), &[&role, &claims, &is_local])).await?;
+            }
+            Ok(())
+        };
+        Ok(join(set, work).map(|(set, result)| set.and(result)))
     }
 
     /// Runs one statement as a transaction, in one round trip. It `is_contained` if it runs no code
-    /// that could leave anything in the session. `work` is as for [`pipelined`].
+    /// that could leave anything in the session, or read the claims. `work` is as for [`pipelined`].
     pub async fn run_alone<T>(
         &self,
         access: Access,
         is_contained: bool,
+        locals: Locals<'_>,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
         let (mode, end) =
             if access == Access::Read { (Mode::ReadOnly, "rollback") } else { (Mode::ReadWrite, "commit") };
-        match (is_contained, self.connector.is_pooled()) {
+        match (is_contained, self.connector.is_pooled() || locals.role.is_some()) {
             (true, false) => work.await,
-            (true, true) => pipelined(self, &self.start(mode, false), work, end).await,
-            (false, _) => Box::pin(self.run_and_clean(mode, work)).await,
+            (true, true) => {
+                pipelined(self, &self.start(mode, false), self.under(locals, work).await?, end).await
+            }
+            (false, _) => Box::pin(self.run_and_clean(mode, locals, work)).await,
         }
     }
 
     async fn run_and_clean<T>(
         &self,
         mode: Mode,
+        locals: Locals<'_>,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        match mode {
-            Mode::ReadOnly => self.roll_back_after(pipelined(self, &self.begin(mode), work, "")).await,
-            _ if self.connector.is_preset() => {
-                self.commit_after(pipelined(self, &self.begin(mode), work, "")).await
-            }
+        if mode != Mode::ReadOnly && !self.connector.is_preset() && locals.role.is_none() {
             // With no BEGIN, so that a procedure may commit.
-            _ => join(work, self.clean("", true)).await.0,
+            return join(self.set_before(locals, false, work).await?, self.clean("", true)).await.0;
+        }
+        let (begin, work) = (self.begin(mode), self.under(locals, work).await?);
+        match mode {
+            Mode::ReadOnly => self.roll_back_after(pipelined(self, &begin, work, "")).await,
+            _ => self.commit_after(pipelined(self, &begin, work, "")).await,
         }
     }
 

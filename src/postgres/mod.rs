@@ -7,6 +7,7 @@ mod failure;
 pub mod lexer;
 mod passfile;
 mod pool;
+mod prepared;
 mod query;
 mod shares;
 mod tls;
@@ -18,7 +19,8 @@ pub use connect::{Connector, Session};
 pub use connection::{Connection, Mode, release_all};
 pub use failure::{Failure, describe, is_raised};
 pub use pool::Database;
-pub use query::{Query, Text, base_type, holds_a_date, pipelined, set_all};
+pub use prepared::Prepared;
+pub use query::{CLAIMS, Locals, Query, Text, base_type, holds_a_date, pipelined, set_all};
 pub use shares::Access;
 pub use uses::Uses;
 

@@ -142,11 +142,6 @@ impl Database {
         *self.retired_at.lock() = Instant::now();
     }
 
-    /// Keeps statements of replaced routes from piling up on long-lived connections.
-    pub fn forget_statements(&self) {
-        self.pool.manager().statement_caches.clear();
-    }
-
     pub fn update_gauges(&self) {
         let status = self.pool.status();
         let connections = &self.metrics.pool_connections;

@@ -31,6 +31,16 @@ impl Query {
     }
 }
 
+/// The setting that holds a token's claims, as PostgREST names it.
+pub const CLAIMS: &str = "request.jwt.claims";
+
+/// The settings that one request's statement runs under. Each that is absent stays as it is.
+#[derive(Clone, Copy, Default)]
+pub struct Locals<'a> {
+    pub role: Option<&'a str>,
+    pub claims: Option<&'a str>,
+}
+
 /// Sends `before`, `work` and `after` in one round trip. `work` must send its one request when
 /// it is first polled. An empty `before` or `after` is not sent.
 pub async fn pipelined<T>(

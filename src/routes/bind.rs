@@ -16,13 +16,15 @@ use crate::url;
 
 const NOT_UTF8: &str = "is not UTF-8";
 
+type FindClaim<'a> = &'a dyn Fn(&str) -> Option<&'a RawValue>;
+
 pub struct Sources<'a> {
     pub path: &'a Params<'a, 'a>,
     pub query: &'a str,
     /// Empty if there is none.
     pub body: &'a [u8],
-    /// Looks up a claim of the caller's token.
-    pub claim: &'a dyn Fn(&str) -> Option<&'a RawValue>,
+    /// Looks up a claim of the caller's token. Without a token every claim is null.
+    pub claim: Option<FindClaim<'a>>,
 }
 
 impl Sources<'_> {
@@ -34,7 +36,8 @@ impl Sources<'_> {
             let (found, default) = match origin {
                 Origin::Path(index) => return self.in_path(*index, kind).map(Some).map_err(invalid),
                 Origin::Claim(claim) => {
-                    let text = (self.claim)(claim).and_then(|json| literal::from_json(json, kind).ok()?);
+                    let Some(find) = self.claim else { return Ok(None) };
+                    let text = find(claim).and_then(|json| literal::from_json(json, kind).ok()?);
                     return text.map(Some).ok_or_else(|| Problem::bad_claim(claim));
                 }
                 Origin::WholeBody => {

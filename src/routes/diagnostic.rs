@@ -67,11 +67,10 @@ impl Diagnostics {
 
     fn insert(&mut self, path: PathBuf, line: usize, rendered: String) {
         let place = self.0.partition_point(|(other, other_line, _)| (other, *other_line) <= (&path, line));
-        self.0.insert(place, (path, line, rendered));
-    }
-
-    pub fn count(&self) -> usize {
-        self.0.len()
+        // A route with an optional token is checked twice.
+        if self.0[..place].iter().all(|(.., known)| *known != rendered) {
+            self.0.insert(place, (path, line, rendered));
+        }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -7,11 +7,17 @@ use actix_web::http::StatusCode;
 
 use super::diagnostic::{Complaint, closest};
 use crate::endpoint::Policy;
+use crate::http::HeaderTemplate;
 use crate::postgres::lexer::{self, Kind, Token};
 
 /// Each directive, with an example of it.
-const DIRECTIVES: [(&str, &str); 11] = [
+const DIRECTIVES: [(&str, &str); 16] = [
     ("public", "@public"),
+    ("optional-token", "@optional-token"),
+    ("role", "@role reporter"),
+    ("row-security", "@row-security bypass"),
+    ("header", "@header Location: /v1/orders/{id}"),
+    ("token", "@token user.token` or `@token user.token 7d"),
     ("require", "@require role = staff"),
     ("one", "@one` or `@one 409"),
     ("status", "@status 201"),
@@ -23,13 +29,21 @@ const DIRECTIVES: [(&str, &str); 11] = [
     ("fresh-within", "@fresh-within 60s"),
     ("stale-if-error", "@stale-if-error 300"),
 ];
-const REPEATABLE: [&str; 4] = ["require", "param", "watch", "reads"];
+const REPEATABLE: [&str; 5] = ["header", "require", "param", "watch", "reads"];
 
 /// A claim that a token must have.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Requirement {
     pub claim: String,
     pub value: String,
+}
+
+const TOKEN_LIFE: Duration = Duration::from_secs(86_400);
+
+/// The field of the answer that takes a token.
+pub struct TokenField {
+    pub path: Vec<String>,
+    pub life: Duration,
 }
 
 /// Something from a directive, with the place of that directive.
@@ -45,6 +59,8 @@ pub struct WatchLine {
 pub struct Directives {
     pub policy: Policy,
     pub requirements: Vec<Requirement>,
+    pub role: Option<String>,
+    pub token: Option<TokenField>,
     /// A name and its default, where `None` is null.
     pub defaults: Vec<Located<(String, Option<String>)>>,
     pub watches: Vec<Located<WatchLine>>,
@@ -69,20 +85,29 @@ impl Directives {
         if self.place_of(name).is_some() && !REPEATABLE.contains(&name) {
             return Err(Complaint::new(span, format!("`@{name}` is given twice")).help("keep one"));
         }
-        self.seen.push((name, span.clone()));
         let comment = lexer::tokens(argument).find(|token| {
             token.text.starts_with("--")
                 && (token.start == 0 || argument[..token.start].ends_with([' ', '\t']))
         });
         let argument = argument[..comment.map_or(argument.len(), |comment| comment.start)].trim();
         self.apply(name, argument, &span).ok_or_else(|| {
-            Complaint::new(span, format!("`@{name}` cannot be read"))
+            Complaint::new(span.clone(), format!("`@{name}` cannot be read"))
                 .help(format!("write it like `{example}`"))
-        })
+        })?;
+        self.seen.push((name, span));
+        Ok(())
     }
 
     pub fn place_of(&self, name: &str) -> Option<Range<usize>> {
-        self.seen.iter().find(|(seen, _)| *seen == name).map(|(_, span)| span.clone())
+        self.places_of(name).next()
+    }
+
+    fn places_of(&self, name: &str) -> impl Iterator<Item = Range<usize>> {
+        self.seen.iter().filter(move |(seen, _)| *seen == name).map(|(_, span)| span.clone())
+    }
+
+    pub fn headers(&self) -> impl Iterator<Item = Located<&HeaderTemplate>> {
+        self.policy.headers.iter().zip(self.places_of("header"))
     }
 
     fn apply(&mut self, name: &str, argument: &str, span: &Range<usize>) -> Option<()> {
@@ -98,10 +123,24 @@ impl Directives {
         };
         match name {
             "public" => policy.is_public = argument.is_empty().then_some(true)?,
+            "optional-token" => policy.has_optional_token = argument.is_empty().then_some(true)?,
+            "row-security" => policy.may_bypass = argument.eq_ignore_ascii_case("bypass").then_some(true)?,
+            "header" => policy.headers.push(HeaderTemplate::parse(argument)?),
+            "role" => {
+                let [name] = lexer::tokens(argument).collect::<Vec<_>>()[..] else { return None };
+                self.role = Some(name.name()?);
+            }
+            "token" => {
+                let (path, life) = argument.split_once(char::is_whitespace).unwrap_or((argument, ""));
+                let tokens: Vec<Token<'_>> = lexer::tokens(path).collect();
+                let path = qualified_name(&tokens)?.iter().step_by(2).map(Token::unquoted).collect();
+                let life = if life.is_empty() { TOKEN_LIFE } else { duration(life.trim())? };
+                self.token = Some(TokenField { path, life });
+            }
             "one" => {
                 policy.one = Some(if argument.is_empty() { StatusCode::NOT_FOUND } else { status(400..500)? })
             }
-            "status" => policy.status = Some(status(200..205)?),
+            "status" => policy.status = Some(status(200..205).or(status(301..304)).or(status(307..309))?),
             "max-age" => {
                 policy.max_age = Some(
                     duration(argument).filter(|age| age.subsec_millis() == 0)?.as_secs().try_into().ok()?,

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use actix_web::http::Method;
 
-use super::diagnostic::{Complaint, SourceFile, closest};
+use super::diagnostic::{Complaint, SourceFile};
 use super::directives::Directives;
 use super::header::{Header, RouteLine};
-use super::json::DEEPEST;
 use super::parameters::Sql;
-use crate::endpoint::{Definition, wrapped};
+use super::roles::Roles;
+use crate::endpoint::{Definition, Policy, wrapped};
 use crate::inspect::{Declaration, Watch};
 use crate::postgres::lexer;
 
@@ -91,22 +91,31 @@ impl RouteFile {
         self.sql.parameters.iter().map(|(name, _)| name.as_str())
     }
 
-    /// Who may call it, in words.
-    pub fn audience(&self) -> String {
+    /// Whom one of its definitions answers, in words.
+    pub fn audience(&self, definition: &Definition) -> String {
         let claims: Vec<String> = self
             .directives
             .requirements
             .iter()
             .map(|need| format!("{} = {}", need.claim, need.value))
             .collect();
-        match (self.directives.policy.is_public, claims.is_empty()) {
+        let callers = match (definition.policy.is_public, claims.is_empty()) {
+            (true, _) if definition.policy.has_optional_token => "no token".into(),
             (true, _) => "public".into(),
             (false, true) => "any token".into(),
             (false, false) => format!("a token with {}", claims.join(" and ")),
-        }
+        };
+        definition.declaration.role.iter().fold(callers, |callers, role| format!("{callers}, as {role}"))
     }
 
-    pub fn definition(&self) -> Definition {
+    /// Its definition, and for an optional token another for the callers who have none.
+    pub fn definitions(&self, roles: &Roles) -> Vec<Definition> {
+        let policy = &self.directives.policy;
+        let kinds = [policy.is_public].into_iter().chain(policy.has_optional_token.then_some(true));
+        kinds.map(|is_public| self.definition(is_public, roles)).collect()
+    }
+
+    fn definition(&self, is_public: bool, roles: &Roles) -> Definition {
         let directives = &self.directives;
         let watches = directives.watches.iter().map(|(watch, _)| Watch {
             table: watch.table.clone(),
@@ -120,7 +129,7 @@ impl RouteFile {
         Definition {
             method: self.method.clone(),
             pattern: self.path.clone(),
-            policy: directives.policy.clone(),
+            policy: Policy { is_public, ..directives.policy.clone() },
             declaration: Declaration {
                 sql: Some(self.sql.text.clone()),
                 wrapped: wrapped(
@@ -130,8 +139,8 @@ impl RouteFile {
                     ["", ""],
                 ),
                 parameters: self.parameter_names().map(|name| name.replace('"', "")).collect(),
-                wants_cache: self.method == Method::GET
-                    && directives.policy.cache.unwrap_or(directives.policy.is_public),
+                wants_cache: self.method == Method::GET && directives.policy.cache.unwrap_or(is_public),
+                role: directives.role.as_deref().or(roles.of(is_public)).map(str::to_owned),
                 ignored_rule: None,
                 json_parameter: self.origins.iter().position(|origin| *origin == Origin::WholeBody),
                 defaults: self.origins.iter().enumerate().filter_map(default).collect(),
@@ -141,73 +150,6 @@ impl RouteFile {
                     .map(|reads| reads.iter().map(|(name, _)| name.clone()).collect()),
                 watches: watches.collect(),
             },
-        }
-    }
-
-    fn check_parameters(&self, variables: &[(String, Range<usize>)], complaints: &mut Vec<Complaint>) {
-        let mut must_be_used = |name: &str, span: &Range<usize>| {
-            if !self.parameter_names().any(|used| used == name) {
-                let help = match closest(name, self.parameter_names()) {
-                    Some(meant) => format!("the SQL has `:{meant}`; spell both alike"),
-                    None => format!("use `:{name}` in the SQL, or remove this"),
-                };
-                complaints.push(
-                    Complaint::new(span.clone(), format!("the statement does not use `:{name}`")).help(help),
-                );
-            }
-        };
-        variables.iter().for_each(|(name, span)| must_be_used(name, span));
-        self.directives.defaults.iter().for_each(|((name, _), span)| must_be_used(name, span));
-        self.directives.watches.iter().for_each(|(watch, span)| must_be_used(&watch.parameter, span));
-
-        for ((name, span), origin) in self.sql.parameters.iter().zip(&self.origins) {
-            let mut defaults =
-                self.directives.defaults.iter().filter(|((given, _), _)| given == name).map(|(_, span)| span);
-            let (message, help, span) = match (origin, defaults.next(), defaults.next()) {
-                (Origin::Claim(_), ..) if self.directives.policy.is_public => {
-                    ("a public route cannot use a claim", "remove `@public`, or the claim", span)
-                }
-                (Origin::WholeBody | Origin::Field { .. }, ..) if self.method == Method::GET => {
-                    ("a GET request has no body", "use query parameters", span)
-                }
-                (Origin::Field { path, .. }, ..) if path.len() > DEEPEST => {
-                    ("no body may be nested this deeply", "use fewer dots", span)
-                }
-                (Origin::Named { .. }, ..) if name == "auth" => {
-                    ("`:auth` needs a claim's name", "write `:auth.sub`", span)
-                }
-                (Origin::Named { .. } | Origin::Field { .. }, _, Some(second)) => {
-                    ("this parameter has a default already", "keep one", second)
-                }
-                (Origin::Path(_) | Origin::Claim(_) | Origin::WholeBody, Some(default), _) => (
-                    "only a parameter from the query string or the body can have a default",
-                    "remove this line",
-                    default,
-                ),
-                _ => continue,
-            };
-            complaints.push(Complaint::new(span.clone(), message).help(help));
-        }
-    }
-
-    fn check_directives(&self, complaints: &mut Vec<Complaint>) {
-        let directives = &self.directives;
-        if let Some(span) = directives.place_of("require").filter(|_| directives.policy.is_public) {
-            complaints.push(
-                Complaint::new(span, "a public route cannot require a claim")
-                    .help("remove `@public`, or this line"),
-            );
-        }
-        for name in ["max-age", "cache", "watch", "fresh-within", "stale-if-error"] {
-            let is_harmless = name == "cache" && directives.policy.cache == Some(false);
-            if let Some(span) =
-                directives.place_of(name).filter(|_| self.method != Method::GET && !is_harmless)
-            {
-                complaints.push(
-                    Complaint::new(span, format!("`@{name}` is only for GET routes"))
-                        .help("remove this line"),
-                );
-            }
         }
     }
 }
@@ -244,7 +186,8 @@ mod tests {
 
     fn meaning(text: &str) -> String {
         let file = parse(text).map_err(|(_, complaints)| complaints).unwrap();
-        let Definition { method, pattern, policy, declaration, .. } = file.definition();
+        let Definition { method, pattern, policy, declaration, .. } =
+            file.definition(true, &Roles::default());
         format!(
             "{:?}",
             (
@@ -263,7 +206,7 @@ mod tests {
     #[test]
     fn a_clean_file_says_what_it_seems_to() {
         let file = parse(CLEAN).ok().unwrap();
-        let declaration = file.definition().declaration;
+        let declaration = file.definition(true, &Roles::default()).declaration;
         assert_eq!((file.shape.as_str(), file.description.as_str()), ("/v1/k/{p0}", "A menu."));
         assert_eq!(file.origins, [Origin::Path(0), Origin::Named { default: Some(Some("it's".into())) }]);
         assert_eq!(
@@ -295,7 +238,7 @@ mod tests {
         fn a_damaged_file_is_read_or_explained(cut: prop::sample::Index, length in 0..6usize, patch in "[-@{}/:=é \n\r'.]{0,3}") {
             let at = cut.index(CLEAN.len() - 6);
             match parse(&format!("{}{patch}{}", &CLEAN[..at], &CLEAN[at + length..])) {
-                Ok(file) => prop_assert_eq!(file.definition().declaration.parameters.len(), file.origins.len()),
+                Ok(file) => prop_assert_eq!(file.definition(true, &Roles::default()).declaration.parameters.len(), file.origins.len()),
                 Err((source, complaints)) => {
                     let mut diagnostics = Diagnostics::default();
                     complaints.into_iter().for_each(|complaint| diagnostics.add(&source, complaint));

@@ -30,6 +30,12 @@ pub fn read_body(body: &[u8]) -> Result<Option<&RawValue>, Problem> {
     Ok(Some(json))
 }
 
+/// The value that the names lead to.
+pub fn find<'a>(json: &'a [u8], path: &[String]) -> Option<&'a RawValue> {
+    path.iter()
+        .try_fold(serde_json::from_slice(json).ok()?, |json, name| Object::read(json)?.get(name).ok()?)
+}
+
 /// Of valid JSON.
 fn depth(json: &[u8]) -> usize {
     let (mut depth, mut deepest, mut in_string) = (0, 0, false);

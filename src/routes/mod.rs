@@ -1,6 +1,7 @@
 //! Route files: reading them, checking them against Postgres, and finding a request's route.
 
 mod bind;
+mod conflicts;
 mod diagnostic;
 mod directives;
 mod file;
@@ -11,15 +12,18 @@ mod literal;
 mod openapi;
 mod parameters;
 mod path;
+mod roles;
 mod table;
 mod verify;
 
 pub use bind::Sources;
 pub use diagnostic::Diagnostics;
-pub use directives::Requirement;
+pub use directives::{Requirement, TokenField};
 pub use file::RouteFile;
 pub use folder::{fingerprint, read_folder};
+pub use json::find;
 pub use openapi::openapi;
 pub use path::normalize;
+pub use roles::Roles;
 pub use table::{LoadFailure, Route, RouteTable};
 pub use verify::verify;

@@ -18,7 +18,7 @@ enum Direction {
 pub fn openapi(table: &RouteTable, server: &str) -> Value {
     let mut paths = json!({});
     for route in &table.routes {
-        if let Some(plan) = &*route.endpoint.plan() {
+        if let Some(plan) = &*route.endpoint(true).plan() {
             paths[&route.file.path][route.file.method.as_str().to_lowercase()] = operation(route, plan);
         }
     }
@@ -54,7 +54,7 @@ fn operation(route: &Route, plan: &Plan) -> Value {
         "operationId": words.fold(file.method.as_str().to_lowercase(), |id, word| format!("{id}_{word}")),
         "summary": summary,
         "description": description,
-        "security": if file.directives.policy.is_public { json!([]) } else { json!([{"token": []}]) },
+        "security": if file.directives.policy.is_public { json!([]) } else if file.directives.policy.has_optional_token { json!([{}, {"token": []}]) } else { json!([{"token": []}]) },
         "responses": responses(route, plan),
     });
 

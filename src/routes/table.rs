@@ -8,13 +8,20 @@ use matchit::{Params, Router};
 use super::diagnostic::{Complaint, Diagnostics};
 use super::file::RouteFile;
 use super::header::METHODS;
-use super::verify;
+use super::{Roles, verify};
 use crate::endpoint::{Endpoint, Planner};
 use crate::postgres::Failure;
 
 pub struct Route {
     pub file: RouteFile,
-    pub endpoint: Endpoint,
+    /// One for each of the file's [definitions](RouteFile::definitions).
+    pub endpoints: Vec<Endpoint>,
+}
+
+impl Route {
+    pub fn endpoint(&self, has_caller: bool) -> &Endpoint {
+        &self.endpoints[if has_caller { 0 } else { self.endpoints.len() - 1 }]
+    }
 }
 
 #[derive(Default)]
@@ -34,8 +41,13 @@ pub enum LoadFailure {
 
 impl RouteTable {
     /// Checks the files against the database, and plans them.
-    pub async fn load(planner: &Planner, files: Vec<RouteFile>) -> Result<Self, LoadFailure> {
-        let endpoints: Vec<Endpoint> = files.iter().map(|file| planner.declare(file.definition())).collect();
+    pub async fn load(planner: &Planner, files: Vec<RouteFile>, roles: &Roles) -> Result<Self, LoadFailure> {
+        let declare = |file: RouteFile| {
+            let endpoints = file.definitions(roles).into_iter().map(|it| planner.declare(it)).collect();
+            Arc::new(Route { file, endpoints })
+        };
+        let routes: Vec<Arc<Route>> = files.into_iter().map(declare).collect();
+        let endpoints: Vec<Endpoint> = routes.iter().flat_map(|route| route.endpoints.clone()).collect();
         let errors = planner.adopt(&endpoints).await.map_err(LoadFailure::Database)?;
         if errors.iter().flatten().any(|error| error.is_passing()) {
             return Err(LoadFailure::Database(Failure::Unavailable(
@@ -44,12 +56,15 @@ impl RouteTable {
         }
 
         let (mut table, mut diagnostics) = (Self::default(), Diagnostics::default());
-        for ((file, endpoint), error) in files.into_iter().zip(endpoints).zip(errors) {
-            let plan = endpoint.plan();
-            let inspection =
-                error.as_ref().map_or_else(|| Ok(&*plan.as_ref().expect("it has no error").inspection), Err);
-            verify(&file, inspection, &mut diagnostics);
-            let route = Arc::new(Route { file, endpoint });
+        let mut errors = errors.iter();
+        for route in routes {
+            for (endpoint, error) in route.endpoints.iter().zip(&mut errors) {
+                let plan = endpoint.plan();
+                let inspection = error
+                    .as_ref()
+                    .map_or_else(|| Ok(&*plan.as_ref().expect("it has no error").inspection), Err);
+                verify(&route.file, endpoint.definition(), inspection, &mut diagnostics);
+            }
             let RouteFile { method, shape, source, first_line, .. } = &route.file;
             let index = METHODS.iter().position(|known| known == method).expect("it was checked");
             if let Err(error) = table.routers[index].insert(shape, route.clone()) {

@@ -3,19 +3,46 @@
 use actix_web::http::Method;
 use tokio_postgres::error::{DbError, ErrorPosition, SqlState};
 
-use super::diagnostic::{Complaint, Diagnostics};
+use super::diagnostic::{Complaint, Diagnostics, closest};
 use super::file::RouteFile;
+use crate::endpoint::Definition;
 use crate::inspect::{Inspection, RouteError};
 
-/// Adds what is wrong with `file`, given its inspected.
-pub fn verify(file: &RouteFile, inspected: Result<&Inspection, &RouteError>, diagnostics: &mut Diagnostics) {
+/// Adds what is wrong with one of the file's definitions, given its inspection. True if nothing is.
+pub fn verify(
+    file: &RouteFile,
+    definition: &Definition,
+    inspected: Result<&Inspection, &RouteError>,
+    diagnostics: &mut Diagnostics,
+) -> bool {
+    let mut is_sound = true;
+    complain(file, definition, inspected, |complaint| {
+        is_sound = false;
+        diagnostics.add(&file.source, complaint);
+    });
+    is_sound
+}
+
+fn complain(
+    file: &RouteFile,
+    definition: &Definition,
+    inspected: Result<&Inspection, &RouteError>,
+    mut add: impl FnMut(Complaint),
+) {
     let statement = file.sql.place(&file.source.text, 1);
-    let mut add = |complaint: Complaint| diagnostics.add(&file.source, complaint);
+    let role_setting = if definition.policy.is_public { "LARDER_PUBLIC_ROLE" } else { "LARDER_TOKEN_ROLE" };
     let inspection = match inspected {
         Ok(inspection) => inspection,
         Err(RouteError::Sql(error)) => return add(explain(file, error)),
         Err(RouteError::CannotRun(reason, help)) => {
             return add(Complaint { span: statement, message: reason.clone(), help: help.clone() });
+        }
+        Err(RouteError::Role(reason)) => {
+            return add(match file.directives.place_of("role") {
+                Some(span) => Complaint::new(span, reason),
+                None => Complaint::new(file.first_line.clone(), reason)
+                    .help(format!("{role_setting} names this role")),
+            });
         }
         Err(error @ RouteError::NotJson(index, _)) => {
             let help =
@@ -55,7 +82,24 @@ pub fn verify(file: &RouteFile, inspected: Result<&Inspection, &RouteError>, dia
         add(Complaint::new(span, "`@one` needs a row, and the statement returns no columns")
             .help("add a RETURNING clause"));
     }
+    if let Some(reason) = definition.forbidden_bypass(inspection) {
+        add(Complaint::new(statement.clone(), reason).help(format!(
+            "run it as a role that the policies hold for, with {role_setting} or `@role NAME`; or if it may see every row, add `@row-security bypass`"
+        )));
+    }
     let names = || inspection.columns.iter().map(|(name, _)| name);
+    let in_headers = file
+        .directives
+        .headers()
+        .flat_map(|(header, span)| header.columns().map(move |it| (it, span.clone())));
+    let for_token =
+        file.directives.token.as_ref().map(|token| &*token.path[0]).zip(file.directives.place_of("token"));
+    for (column, span) in in_headers.chain(for_token).filter(|(column, _)| names().all(|name| name != column))
+    {
+        let help =
+            closest(column, names().map(String::as_str)).map(|meant| format!("did you mean `{meant}`?"));
+        add(Complaint { span, message: format!("the statement has no column `{column}`"), help });
+    }
     if let Some((_, name)) =
         names().enumerate().find(|&(index, name)| names().take(index).any(|earlier| earlier == name))
     {

@@ -1,6 +1,7 @@
 //! The holder of a valid token, and its claims.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use actix_web::http::StatusCode;
 use serde_json::value::RawValue;
@@ -14,6 +15,9 @@ pub type Claims = BTreeMap<String, Box<RawValue>>;
 pub struct Caller {
     claims: Claims,
     identity: String,
+    /// All the claims.
+    pub json: Arc<str>,
+    digest: String,
 }
 
 impl Caller {
@@ -21,11 +25,17 @@ impl Caller {
         let claim = |name: &str| claims.get(name).map(|json| json.get()).filter(|&json| json != "null");
         // Without a subject, only the token itself says who is calling.
         let subject = claim("sub").map_or_else(|| blake3::hash(token).to_string(), str::to_owned);
-        Self { identity: format!("{} {subject}", claim("iss").unwrap_or("null")), claims }
+        let json = serde_json::to_string(&claims).expect("they are JSON");
+        let (identity, digest) = (
+            format!("{} {subject}", claim("iss").unwrap_or("null")),
+            blake3::hash(json.as_bytes()).to_string(),
+        );
+        Self { identity, digest, json: json.into(), claims }
     }
 
-    pub fn identity(&self) -> &str {
-        &self.identity
+    /// What keeps this caller's entries apart from all others.
+    pub fn identity(&self, by_all_claims: bool) -> &str {
+        if by_all_claims { &self.digest } else { &self.identity }
     }
 
     /// A claim by its exact name, which may be a URL, or else by a path with dots.
@@ -44,7 +54,7 @@ impl Caller {
         }
     }
 
-    fn meets(&self, Requirement { claim, value: wanted }: &Requirement) -> bool {
+    pub fn meets(&self, Requirement { claim, value: wanted }: &Requirement) -> bool {
         let equals = |json: &RawValue| match serde_json::from_str::<String>(json.get()) {
             // OAuth writes scopes as one string with spaces between.
             Ok(text) if ["scope", "scp"].contains(&claim.as_str()) => {

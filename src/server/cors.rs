@@ -11,8 +11,9 @@ use anyhow::{Result, ensure};
 
 use crate::settings::given;
 
+/// The star stands for a route's own headers.
 const EXPOSED: HeaderValue =
-    HeaderValue::from_static("ETag, X-Cache, Cache-Status, Retry-After, X-Request-Id");
+    HeaderValue::from_static("ETag, X-Cache, Cache-Status, Retry-After, X-Request-Id, *");
 
 pub struct Cors {
     origins: Vec<String>,

@@ -12,6 +12,7 @@ use futures_util::future::Either;
 use matchit::Params;
 
 use super::call::Call;
+use super::tokens::has_credentials;
 use super::{Service, body};
 use crate::clock::Moment;
 use crate::http::{Precondition, Problem};
@@ -44,15 +45,14 @@ impl Service {
         let table = self.table.load();
         let path = normalize(request.uri.path());
         let found = table.as_ref()?.find(&request.method, &path)?;
-        let (endpoint, definition) = (&found.0.endpoint, found.0.endpoint.definition());
-        if !definition.wants_cache() || url_length(request) > LONGEST_URL {
+        let has_caller = needs_a_caller(found.0, request);
+        let endpoint = found.0.endpoint(has_caller);
+        if !endpoint.definition().wants_cache() || url_length(request) > LONGEST_URL {
             return None;
         }
-        let caller = match definition.policy.is_public {
-            true => None,
-            false => Some(self.tokens.remembered(request.headers(), arrived)?),
-        };
-        let (call, plan) = (Call::new(found, request, caller, arrived).ok()?, endpoint.plan());
+        let caller =
+            if has_caller { Some(self.tokens.remembered(request.headers(), arrived)?) } else { None };
+        let (call, plan) = (Call::new(found, request, caller, &self.tokens, arrived).ok()?, endpoint.plan());
         let bound = call.bind(plan.as_ref()?, &[]).ok()?;
         endpoint.answer_at_once(&bound.input(), || bound.source())
     }
@@ -82,7 +82,8 @@ impl Service {
                     let route = found.0;
                     let read = || table.find(&Method::GET, path);
                     let answer = self.answer_route(found, read, request, payload, arrived).await;
-                    return answer.unwrap_or_else(|problem| route.endpoint.refuse(request, arrived, problem));
+                    return answer
+                        .unwrap_or_else(|problem| route.endpoint(true).refuse(request, arrived, problem));
                 }
                 None => match table.methods_at(path) {
                     None => {
@@ -117,11 +118,11 @@ impl Service {
         request: &'a RequestHead,
         arrived: Moment,
     ) -> Result<Call<'a>, Problem> {
-        let caller = match found.0.endpoint.definition().policy.is_public {
-            true => None,
-            false => Some(self.tokens.verify(request.headers(), arrived).await?),
+        let caller = match needs_a_caller(found.0, request) {
+            true => Some(self.tokens.verify(request.headers(), arrived).await?),
+            false => None,
         };
-        Call::new(found, request, caller, arrived)
+        Call::new(found, request, caller, &self.tokens, arrived)
     }
 
     /// `read` finds the GET route of the same path.
@@ -134,7 +135,7 @@ impl Service {
         arrived: Moment,
     ) -> Result<HttpResponse, Problem> {
         let mut call = self.authorize(found, request, arrived).await?;
-        let (endpoint, mut body, mut precondition) = (&call.route.endpoint, body::Received::default(), None);
+        let (endpoint, mut body, mut precondition) = (call.endpoint, body::Received::default(), None);
         if !endpoint.definition().is_read() {
             body = body::receive(request, payload).await?;
             precondition = Precondition::of_write(request.headers())?;
@@ -151,10 +152,9 @@ impl Service {
         let read = read().ok_or_else(|| Precondition::cannot_be_judged("this path has no GET route"))?;
         let refused = |_| Precondition::cannot_be_judged("a GET of this URL would be refused");
         let read = Box::pin(self.authorize(read, request, call.arrived)).await.map_err(refused)?;
-        let read_plan = read.route.endpoint.plan().clone().expect("a route in the table has a plan");
+        let read_plan = read.endpoint.plan().clone().expect("a route in the table has a plan");
         let read_bound = read.bind(&read_plan, &[]).map_err(refused)?;
-        Box::pin(endpoint.write_if(&bound.input(), &precondition, &read.route.endpoint, &read_bound.input()))
-            .await
+        Box::pin(endpoint.write_if(&bound.input(), &precondition, read.endpoint, &read_bound.input())).await
     }
 
     fn finish(&self, request: HttpRequest, mut response: HttpResponse) -> ServiceResponse {
@@ -167,6 +167,11 @@ impl Service {
         }
         ServiceResponse::new(request, response)
     }
+}
+
+fn needs_a_caller(route: &Route, request: &RequestHead) -> bool {
+    let policy = &route.file.directives.policy;
+    !policy.is_public && (!policy.has_optional_token || has_credentials(request.headers()))
 }
 
 fn url_length(request: &RequestHead) -> usize {

@@ -7,8 +7,11 @@ use std::time::Duration;
 use actix_web::http::StatusCode;
 use anyhow::{Result, ensure};
 use arc_swap::ArcSwap;
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use jsonwebtoken::{Algorithm, DecodingKey};
 use serde::Deserialize;
+use serde_json::Value;
 use tokio::sync::Mutex;
 use tracing::{info, warn};
 use ureq::Agent;
@@ -25,32 +28,48 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
 const DEADLINE: Duration = Duration::from_secs(3);
 const LARGEST_SET: u64 = 1 << 20;
 
-/// The members that matter, of a JSON Web Key of any kind.
-#[derive(Deserialize, Default, PartialEq)]
-#[serde(default)]
-struct Jwk {
-    kid: Option<String>,
-    kty: String,
-    alg: Option<String>,
-    r#use: Option<String>,
-    crv: String,
-    n: String,
-    e: String,
-    x: String,
-    y: String,
+/// A key of the set that can verify a token.
+struct PublicKey {
+    id: Option<String>,
+    algorithm: Algorithm,
+    key: DecodingKey,
 }
 
-impl Jwk {
+impl PublicKey {
     /// Only public keys: a shared secret that anyone can download would let anyone sign.
-    fn key(&self, algorithm: Algorithm) -> Option<DecodingKey> {
-        let (name, key) = match (algorithm, self.kty.as_str(), self.crv.as_str()) {
-            (Algorithm::RS256, "RSA", _) => ("RS256", DecodingKey::from_rsa_components(&self.n, &self.e)),
-            (Algorithm::ES256, "EC", "P-256") => ("ES256", DecodingKey::from_ec_components(&self.x, &self.y)),
+    fn read(jwk: &Value) -> Option<Self> {
+        let text = |name: &str| jwk.get(name).and_then(Value::as_str);
+        let part = |name: &str| Some(text(name)?.trim_end_matches('='));
+        // Java writes a sign byte first.
+        let number = |name: &str| {
+            Some(
+                URL_SAFE_NO_PAD
+                    .decode(part(name)?)
+                    .ok()?
+                    .into_iter()
+                    .skip_while(|&byte| byte == 0)
+                    .collect::<Vec<u8>>(),
+            )
+        };
+        let (fitting, key) = match (text("kty")?, text("crv").unwrap_or_default()) {
+            ("RSA", _) => (
+                &Jwks::ALGORITHMS[..4],
+                Ok(DecodingKey::from_rsa_raw_components(&number("n")?, &number("e")?)),
+            ),
+            ("EC", "P-256") => {
+                (&[Algorithm::ES256][..], DecodingKey::from_ec_components(part("x")?, part("y")?))
+            }
+            ("EC", "P-384") => {
+                (&[Algorithm::ES384][..], DecodingKey::from_ec_components(part("x")?, part("y")?))
+            }
+            ("OKP", "Ed25519") => (&[Algorithm::EdDSA][..], DecodingKey::from_ed_components(part("x")?)),
             _ => return None,
         };
-        key.ok().filter(|_| {
-            self.alg.as_ref().is_none_or(|alg| alg == name)
-                && self.r#use.as_ref().is_none_or(|it| it == "sig")
+        let algorithm = text("alg").map_or(Some(fitting[0]), |name| name.parse().ok())?;
+        (fitting.contains(&algorithm) && text("use").is_none_or(|it| it == "sig")).then_some(Self {
+            id: text("kid").map(str::to_owned),
+            algorithm,
+            key: key.ok()?,
         })
     }
 }
@@ -58,13 +77,25 @@ impl Jwk {
 pub struct Jwks {
     url: Uri,
     agent: Agent,
-    keys: ArcSwap<Vec<Jwk>>,
+    /// The set as it was fetched, and the keys in it that can be used.
+    keys: ArcSwap<(Vec<Value>, Vec<PublicKey>)>,
     version: AtomicU64,
     /// When a token last caused a fetch. It is locked during any fetch.
     last_demand: Mutex<Moment>,
 }
 
 impl Jwks {
+    /// Those of RSA keys come first.
+    pub const ALGORITHMS: [Algorithm; 7] = [
+        Algorithm::RS256,
+        Algorithm::RS384,
+        Algorithm::RS512,
+        Algorithm::PS256,
+        Algorithm::ES256,
+        Algorithm::ES384,
+        Algorithm::EdDSA,
+    ];
+
     pub fn new(url: &str) -> Result<Self> {
         let url: Uri = url.parse().unwrap_or_default();
         ensure!(
@@ -101,9 +132,10 @@ impl Jwks {
     ) -> Result<Vec<DecodingKey>, Problem> {
         let known = || -> Vec<DecodingKey> {
             let keys = self.keys.load();
-            keys.iter()
-                .filter(|key| id.is_none() || key.kid.as_deref() == id)
-                .filter_map(|key| key.key(algorithm))
+            keys.1
+                .iter()
+                .filter(|key| key.algorithm == algorithm && (id.is_none() || key.id.as_deref() == id))
+                .map(|key| key.key.clone())
                 .collect()
         };
         let mut keys = known();
@@ -143,20 +175,25 @@ impl Jwks {
     async fn fetch(&self) -> bool {
         #[derive(Deserialize)]
         struct Set {
-            keys: Vec<Jwk>,
+            keys: Vec<Value>,
         }
         let request = self.agent.get(&self.url);
-        let download = move || -> Result<Vec<Jwk>> {
+        let download = move || -> Result<Vec<Value>> {
             let json = request.call()?.body_mut().with_config().limit(LARGEST_SET).read_to_vec()?;
             let keys = serde_json::from_slice::<Set>(&json)?.keys;
             ensure!(!keys.is_empty(), "the key set is empty");
             Ok(keys)
         };
         match tokio::task::spawn_blocking(download).await.unwrap_or_else(|panic| Err(panic.into())) {
-            Ok(keys) if keys == **self.keys.load() => true,
+            Ok(keys) if keys == self.keys.load().0 => true,
             Ok(keys) => {
-                info!(keys = keys.len(), "fetched the keys for tokens");
-                self.keys.store(Arc::new(keys));
+                let usable: Vec<PublicKey> = keys.iter().filter_map(PublicKey::read).collect();
+                info!(
+                    keys = usable.len(),
+                    skipped = keys.len() - usable.len(),
+                    "fetched the keys for tokens"
+                );
+                self.keys.store(Arc::new((keys, usable)));
                 self.version.fetch_add(1, SeqCst);
                 true
             }

@@ -9,6 +9,7 @@ mod handler;
 mod jwks;
 mod listen;
 mod settings;
+mod signing;
 mod status;
 mod tokens;
 
@@ -26,11 +27,11 @@ use tokio_util::task::TaskTracker;
 pub use self::caller::Claims;
 pub use self::listen::{Listeners, Running};
 pub use self::settings::{ServerSettings, TokenSettings};
-pub use self::tokens::sign;
+pub use self::signing::sign;
 use self::{cors::Cors, tokens::Tokens};
 use crate::endpoint::{Endpoint, Meter};
 use crate::engine::Engine;
-use crate::routes::{RouteFile, RouteTable, read_folder};
+use crate::routes::{Roles, RouteFile, RouteTable, read_folder};
 
 /// What every worker shares.
 pub struct Service {
@@ -38,6 +39,7 @@ pub struct Service {
     /// Absent until Postgres has been reached once.
     table: ArcSwapOption<RouteTable>,
     tokens: Tokens,
+    roles: Roles,
     cors: Option<Cors>,
     /// For requests that belong to no route.
     unmatched: Meter,
@@ -57,6 +59,7 @@ impl Service {
             engine,
             table,
             tokens,
+            roles: settings.roles.clone(),
             cors,
             unmatched,
             is_draining: false.into(),
@@ -84,12 +87,19 @@ impl Service {
                 file.source.path.display()
             );
         }
+        let signs = |file: &&RouteFile| file.directives.token.is_some() && file.method != Method::GET;
+        if let Some(file) =
+            files.iter().find(signs).filter(|_| self.tokens.settings.secret().is_ok_and(|it| it.is_none()))
+        {
+            bail!("{} signs tokens, and LARDER_JWT_SECRET is not set", file.source.path.display());
+        }
         Ok(files)
     }
 
     /// Serves these routes from now on. On an error the earlier ones stay.
     pub async fn load_routes(&self, files: Vec<RouteFile>) -> Result<usize> {
-        let loaded = AssertUnwindSafe(RouteTable::load(&self.engine.planner, files)).catch_unwind().await;
+        let loaded =
+            AssertUnwindSafe(RouteTable::load(&self.engine.planner, files, &self.roles)).catch_unwind().await;
         let table =
             loaded.map_err(|_| anyhow!("reading the routes failed, which is a fault in Larder"))??;
         let count = table.routes.len();

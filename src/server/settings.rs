@@ -1,8 +1,11 @@
 //! The settings that only the server has.
 
+use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
 
 use crate::Settings;
+use crate::routes::Roles;
+use crate::settings::given;
 
 #[derive(Args, Clone)]
 pub struct ServerSettings {
@@ -11,6 +14,9 @@ pub struct ServerSettings {
 
     #[command(flatten)]
     pub tokens: TokenSettings,
+
+    #[command(flatten)]
+    pub roles: Roles,
 
     /// The address of the routes
     #[arg(long, env = "LARDER_LISTEN", value_name = "LARDER_LISTEN", default_value = "127.0.0.1:8080")]
@@ -50,7 +56,7 @@ pub struct TokenSettings {
     #[arg(allow_hyphen_values = true)]
     pub jwt_secret: Option<String>,
 
-    /// Where the identity provider publishes its RS256 and ES256 keys
+    /// Where the identity provider publishes its public keys
     #[arg(long, env = "LARDER_JWKS_URL", value_name = "LARDER_JWKS_URL", hide_env_values = true)]
     pub jwks_url: Option<String>,
 
@@ -58,7 +64,31 @@ pub struct TokenSettings {
     #[arg(long, env = "LARDER_JWT_ISSUER", value_name = "LARDER_JWT_ISSUER")]
     pub jwt_issuer: Option<String>,
 
-    /// The `aud` that tokens must have
+    /// The audiences of which a token must have one, with commas between
     #[arg(long, env = "LARDER_JWT_AUDIENCE", value_name = "LARDER_JWT_AUDIENCE")]
     pub jwt_audience: Option<String>,
+
+    /// The claim that holds the audience: client_id for Cognito, azp for Clerk [default: aud]
+    #[arg(long, env = "LARDER_JWT_AUDIENCE_CLAIM", value_name = "LARDER_JWT_AUDIENCE_CLAIM")]
+    pub jwt_audience_claim: Option<String>,
+}
+
+impl TokenSettings {
+    pub fn audiences(&self) -> Vec<String> {
+        let listed = given(&self.jwt_audience).unwrap_or_default().split(',').map(str::trim);
+        listed.filter(|audience| !audience.is_empty()).map(str::to_owned).collect()
+    }
+
+    pub fn audience_claim(&self) -> &str {
+        given(&self.jwt_audience_claim).unwrap_or("aud")
+    }
+
+    pub fn secret(&self) -> Result<Option<&[u8]>> {
+        let secret = self.jwt_secret.as_deref().filter(|secret| !secret.is_empty());
+        ensure!(
+            secret.is_none_or(|secret| secret.len() >= 32),
+            "LARDER_JWT_SECRET must have 32 bytes or more"
+        );
+        Ok(secret.map(str::as_bytes))
+    }
 }

@@ -48,7 +48,12 @@ pub fn report(service: &Service) -> Report {
     let routes = table.iter().flat_map(|table| &table.routes).map(|route| {
         let name = (route.file.method.to_string(), route.file.path.clone());
         let requests = counts.remove(&name).unwrap_or_default();
-        RouteReport { method: name.0, path: name.1, caching: route.endpoint.describe_caching(), requests }
+        RouteReport {
+            method: name.0,
+            path: name.1,
+            caching: route.endpoint(false).describe_caching(),
+            requests,
+        }
     });
     Report {
         version: env!("CARGO_PKG_VERSION"),

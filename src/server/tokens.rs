@@ -3,23 +3,21 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use actix_web::http::StatusCode;
 use actix_web::http::header::{AUTHORIZATION, HeaderMap};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use jsonwebtoken::errors::ErrorKind;
-use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
+use jsonwebtoken::{Algorithm, DecodingKey, Validation};
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
-use serde_json::value::to_raw_value;
 
 use super::TokenSettings;
 use super::caller::{Caller, Claims};
 use super::jwks::Jwks;
 use crate::clock::Moment;
 use crate::http::Problem;
+use crate::routes::Requirement;
 use crate::settings::given;
 
-const SHORTEST_SECRET: usize = 32;
 const LONGEST_TOKEN: usize = 16 << 10;
 /// The issuer's clock may be this far ahead. Expiry gets no such allowance.
 const CLOCK_SKEW_SECONDS: u64 = 60;
@@ -40,11 +38,12 @@ struct BySize;
 impl Weighter<Box<[u8]>, Verified> for BySize {
     fn weight(&self, token: &Box<[u8]>, _: &Verified) -> u64 {
         // The parsed claims take a few times the room of the token.
-        token.len() as u64 * 3 + 600
+        token.len() as u64 * 4 + 700
     }
 }
 
 pub struct Tokens {
+    pub settings: TokenSettings,
     secret: Option<DecodingKey>,
     jwks: Option<Jwks>,
     validation: Validation,
@@ -54,22 +53,26 @@ pub struct Tokens {
 
 impl Tokens {
     pub fn new(settings: &TokenSettings) -> Result<Self> {
-        let (issuer, audience) = (given(&settings.jwt_issuer), given(&settings.jwt_audience));
+        let (issuer, has_audience) = (given(&settings.jwt_issuer), !settings.audiences().is_empty());
+        ensure!(
+            has_audience || settings.audience_claim() == "aud",
+            "LARDER_JWT_AUDIENCE_CLAIM needs LARDER_JWT_AUDIENCE"
+        );
         let jwks = given(&settings.jwks_url).map(Jwks::new).transpose()?;
         ensure!(
-            jwks.is_none() || issuer.is_some() && audience.is_some(),
+            jwks.is_none() || issuer.is_some() && has_audience,
             "LARDER_JWKS_URL needs LARDER_JWT_ISSUER and LARDER_JWT_AUDIENCE"
         );
         let mut validation = Validation::default();
         (validation.validate_nbf, validation.leeway) = (true, CLOCK_SKEW_SECONDS);
         validation.iss = issuer.map(|issuer| [issuer.to_owned()].into());
-        validation.aud = audience.map(|audience| [audience.to_owned()].into());
-        // Without this, a token that leaves them out would pass.
-        validation
-            .required_spec_claims
-            .extend([issuer.map(|_| "iss".into()), audience.map(|_| "aud".into())].into_iter().flatten());
+        // With no audience set, the library refuses a token that has one. Otherwise it is judged here.
+        validation.validate_aud = !has_audience;
+        // Without this, a token that leaves it out would pass.
+        validation.required_spec_claims.extend(issuer.map(|_| "iss".into()));
         Ok(Self {
-            secret: secret(settings)?.map(DecodingKey::from_secret).transpose()?,
+            settings: settings.clone(),
+            secret: settings.secret()?.map(DecodingKey::from_secret).transpose()?,
             jwks,
             validation,
             remembered: Cache::with_weighter(4096, REMEMBERED_BYTES, BySize),
@@ -94,20 +97,13 @@ impl Tokens {
         if let Some(caller) = self.remembered(request, now) {
             return Ok(caller);
         }
-        let missing = || {
-            Problem::new(
-                StatusCode::UNAUTHORIZED,
-                "missing_token",
-                "This route needs `Authorization: Bearer <token>`.",
-            )
-        };
-        let token = bearer(request).ok_or_else(missing)?;
+        let token = bearer(request).ok_or_else(|| Problem::token("missing_token", "is missing"))?;
         let header = jsonwebtoken::decode_header(token).ok().filter(|_| token.len() <= LONGEST_TOKEN);
         let header = header.ok_or_else(|| invalid("is not a JWT of at most 16 KiB"))?;
         let keys_version = self.keys_version();
         let keys = match (header.alg, &self.secret, &self.jwks) {
             (Algorithm::HS256, Some(secret), _) => vec![secret.clone()],
-            (Algorithm::RS256 | Algorithm::ES256, _, Some(jwks)) => {
+            (algorithm, _, Some(jwks)) if Jwks::ALGORITHMS.contains(&algorithm) => {
                 Box::pin(jwks.find(header.alg, header.kid.as_deref())).await?
             }
             _ => return Err(invalid("is signed with an algorithm that is not accepted")),
@@ -125,6 +121,12 @@ impl Tokens {
         let expires_at =
             Moment::now() + Duration::try_from_secs_f64(left).map_err(|_| invalid("has expired"))?;
         let caller = Arc::new(Caller::new(claims, token));
+        let (claim, audiences) = (self.settings.audience_claim(), self.settings.audiences());
+        let is_for =
+            |value: &String| caller.meets(&Requirement { claim: claim.into(), value: value.clone() });
+        if !audiences.is_empty() && !audiences.iter().any(is_for) {
+            return Err(invalid(&format!("is for another audience, or lacks `{claim}`")));
+        }
         self.remembered.insert(token.into(), Verified { caller: caller.clone(), expires_at, keys_version });
         Ok(caller)
     }
@@ -134,30 +136,16 @@ impl Tokens {
     }
 }
 
-/// An HS256 token that [`Tokens`] with the same settings accepts.
-pub fn sign(settings: &TokenSettings, mut claims: Claims, life: Duration) -> Result<String> {
-    let key = EncodingKey::from_secret(secret(settings)?.context("LARDER_JWT_SECRET is not set")?)?;
-    claims.entry("exp".into()).or_insert(to_raw_value(&(unix_time() + life).as_secs())?);
-    for (name, setting) in [("iss", &settings.jwt_issuer), ("aud", &settings.jwt_audience)] {
-        if let Some(value) = given(setting) {
-            claims.entry(name.into()).or_insert(to_raw_value(value)?);
-        }
-    }
-    Ok(jsonwebtoken::encode(&Header::new(Algorithm::HS256), &claims, &key)?)
+/// Whether the request offers any credentials, good or bad.
+pub fn has_credentials(request: &HeaderMap) -> bool {
+    request.get(AUTHORIZATION).is_some_and(|value| !value.is_empty())
 }
 
-fn secret(settings: &TokenSettings) -> Result<Option<&[u8]>> {
-    let secret = settings.jwt_secret.as_deref().filter(|secret| !secret.is_empty());
-    ensure!(
-        secret.is_none_or(|secret| secret.len() >= SHORTEST_SECRET),
-        "LARDER_JWT_SECRET must have 32 bytes or more"
-    );
-    Ok(secret.map(str::as_bytes))
-}
-
-fn bearer(request: &HeaderMap) -> Option<&[u8]> {
-    let (scheme, token) = request.get(AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
-    scheme.eq_ignore_ascii_case(b"Bearer ").then(|| token.trim_ascii())
+pub fn bearer(request: &HeaderMap) -> Option<&[u8]> {
+    let value = request.get(AUTHORIZATION)?.as_bytes();
+    let (scheme, token) = value.split_at(value.iter().position(|&byte| byte == b' ')?);
+    (scheme.eq_ignore_ascii_case(b"Bearer") || scheme.eq_ignore_ascii_case(b"Token"))
+        .then(|| token.trim_ascii())
 }
 
 fn unix_time() -> Duration {
@@ -165,7 +153,7 @@ fn unix_time() -> Duration {
 }
 
 fn invalid(complaint: &str) -> Problem {
-    Problem::new(StatusCode::UNAUTHORIZED, "invalid_token", format!("The token {complaint}."))
+    Problem::token("invalid_token", complaint)
 }
 
 fn complaint(error: &ErrorKind) -> &'static str {
@@ -174,7 +162,7 @@ fn complaint(error: &ErrorKind) -> &'static str {
         ErrorKind::ImmatureSignature => "is not valid yet",
         ErrorKind::InvalidIssuer => "is from another issuer",
         ErrorKind::InvalidAudience => "is for another audience",
-        ErrorKind::MissingRequiredClaim(_) => "lacks `exp`, `iss` or `aud`",
+        ErrorKind::MissingRequiredClaim(_) => "lacks `exp` or `iss`",
         ErrorKind::InvalidSignature => "has a wrong signature",
         _ => "is malformed",
     }

@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use base64::Engine;
+use base64::engine::general_purpose::{URL_SAFE, URL_SAFE_NO_PAD};
 use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 
@@ -23,6 +25,7 @@ impl Key {
             Algorithm::ES256 => {
                 EncodingKey::from_ec_pem(generate("EC -pkeyopt ec_paramgen_curve:P-256").as_bytes())
             }
+            Algorithm::EdDSA => EncodingKey::from_ed_pem(generate("ED25519").as_bytes()),
             _ => EncodingKey::from_secret(SECRET.as_bytes()),
         };
         let mut header = Header::new(algorithm);
@@ -78,11 +81,16 @@ impl Provider {
     }
 
     fn serve(&self, world: &World) -> App {
+        self.serve_with(world, "shop", "")
+    }
+
+    fn serve_with(&self, world: &World, audiences: &str, claim: &str) -> App {
         world.serve(&[
+            ("LARDER_JWT_AUDIENCE_CLAIM", claim),
             ("LARDER_JWT_SECRET", ""),
             ("LARDER_JWKS_URL", &self.url("keys.json")),
             ("LARDER_JWT_ISSUER", "https://id.example"),
-            ("LARDER_JWT_AUDIENCE", "shop"),
+            ("LARDER_JWT_AUDIENCE", audiences),
             ("SSL_CERT_FILE", &self.certificates.path("ca.crt")),
         ])
     }
@@ -140,4 +148,40 @@ fn keys_rotate_with_few_fetches_and_outlast_the_provider() {
     let before = failures();
     eventually("a fetch fails", || status(&app, &unknown.sign(json!({}))) == 401 && failures() > before);
     assert_eq!(status(&app, &new.sign(json!({"sub": "2"}))), 200);
+}
+
+#[test]
+fn the_tokens_and_key_sets_of_real_providers_are_accepted() {
+    let [edwards, java, sparse] =
+        [("ed", Algorithm::EdDSA), ("java", Algorithm::RS256), ("null", Algorithm::ES256)]
+            .map(|(id, algorithm)| Key::new(id, algorithm));
+    let (world, provider) = (World::new("", &[WHO]), Provider::new(&[]));
+    let mut keys = [&edwards, &java, &sparse].map(|key| json!(key.public()));
+    let modulus = URL_SAFE_NO_PAD.decode(keys[1]["n"].as_str().unwrap()).unwrap();
+    keys[1]["n"] = URL_SAFE.encode([&[0][..], &modulus].concat()).into();
+    ["n", "e", "use", "alg"].into_iter().for_each(|member| keys[2][member] = Value::Null);
+    let broken = [json!(7), json!({"kty": "RSA", "kid": "java", "n": "!", "e": 3}), json!({"kty": null})];
+    fs::write(
+        provider.certificates.path("keys.json"),
+        json!({"keys": ([broken, keys].concat())}).to_string(),
+    )
+    .unwrap();
+
+    let app = provider.serve_with(&world, "web, mobile", "");
+    for key in [&edwards, &java, &sparse] {
+        let statuses = ["web", "mobile", "web, mobile"]
+            .map(|audience| status(&app, &key.sign(json!({"aud": audience}))));
+        assert_eq!(statuses, [200, 200, 401], "{:?}", key.header.kid);
+    }
+    assert_eq!(status(&app, &java.sign(json!({"aud": "web"})).replace("Bearer", "Token")), 200);
+    for claim in ["client_id", "azp"] {
+        let app = provider.serve_with(&world, "shop", claim);
+        let tokens = [
+            json!({"aud": null, claim: "shop"}),
+            json!({"aud": "x", claim: "shop"}),
+            json!({claim: "x"}),
+            json!({}),
+        ];
+        assert_eq!(tokens.map(|claims| status(&app, &java.sign(claims))), [200, 200, 401, 401]);
+    }
 }

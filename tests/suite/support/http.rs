@@ -53,15 +53,16 @@ impl Reply {
 
 pub fn try_send(method: &str, url: &str, headers: &[(&str, &str)], body: &str) -> Result<Reply, ureq::Error> {
     thread_local! {
-        static AGENT: Agent = Agent::config_builder()
-            .http_status_as_error(false)
-            .proxy(None)
-            .timeout_connect(Some(Duration::from_secs(10)))
-            .timeout_recv_response(Some(Duration::from_secs(60)))
-            .timeout_recv_body(Some(Duration::from_secs(60)))
-            .build()
-            .into();
-    }
+            static AGENT: Agent = Agent::config_builder()
+                .http_status_as_error(false)
+                .proxy(None)
+    .max_redirects(0)
+                .timeout_connect(Some(Duration::from_secs(10)))
+                .timeout_recv_response(Some(Duration::from_secs(60)))
+                .timeout_recv_body(Some(Duration::from_secs(60)))
+                .build()
+                .into();
+        }
     let request =
         headers.iter().fold(Request::builder().method(method).uri(url), |request, (name, value)| {
             request.header(*name, *value)

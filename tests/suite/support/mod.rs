@@ -3,6 +3,7 @@ mod db;
 mod http;
 mod proxy;
 mod sentinel;
+mod tenants;
 mod tools;
 mod world;
 
@@ -17,6 +18,7 @@ pub use larder::local::{Postgres, Process, Redis, Signal, find_program, free_por
 pub use proxy::*;
 pub use sentinel::*;
 pub use serde_json::{Value, json};
+pub use tenants::*;
 pub use tools::*;
 pub use world::*;
 

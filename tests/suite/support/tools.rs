@@ -58,7 +58,7 @@ impl Tool {
              listen_port = {{port}}\nunix_socket_dir =\nauth_type = plain\nauth_file = users\npool_mode = transaction\n{settings}\n",
             postgres.port()
         );
-        let users = format!("\"postgres\" \"{}\"\n", postgres.password());
+        let users = format!("\"postgres\" \"{}\"\n\"api\" \"secret\"\n", postgres.password());
         Self::start("pgbouncer", &[("pgbouncer.ini", &config), ("users", &users)], &["pgbouncer.ini"])
     }
 

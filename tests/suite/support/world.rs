@@ -61,11 +61,17 @@ impl World {
     }
 
     pub fn kitchens() -> Self {
+        Self::project("sql/kitchens")
+    }
+
+    /// A copy of a project in the repository, installed.
+    pub fn project(folder: &str) -> Self {
         let read = |path: PathBuf| fs::read_to_string(path).unwrap();
-        let files = fs::read_dir(repository("sql/kitchens/routes")).unwrap();
-        let routes: Vec<String> = files.map(|file| read(file.unwrap().path())).collect();
+        let files = walkdir::WalkDir::new(repository(folder).join("routes")).into_iter().map(Result::unwrap);
+        let routes: Vec<String> =
+            files.filter(|it| it.file_type().is_file()).map(|it| read(it.into_path())).collect();
         Self::new(
-            &read(repository("sql/kitchens/schema.sql")),
+            &read(repository(folder).join("schema.sql")),
             &routes.iter().map(String::as_str).collect::<Vec<_>>(),
         )
     }
