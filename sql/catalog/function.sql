@@ -14,7 +14,9 @@ select jsonb_build_object(
     from unnest(coalesce(proallargtypes, proargtypes::oid[]), proargnames, proargmodes) as a (kind, name, mode)
     where coalesce(mode, 'i') in ('i', 'b', 'v')),
   'is_polymorphic', exists (select from pg_type where oid = any(proargtypes) and typtype = 'p'),
-  'definer', case when prosecdef then proowner::bigint end,
+  'definer', coalesce(
+    (select r.oid from unnest(proconfig) as setting join pg_roles r on setting in ('role=' || rolname, 'session_authorization=' || rolname) limit 1),
+    case when prosecdef then proowner end)::bigint,
   'search_path', (select substr(setting, 13) from unnest(proconfig) as setting where starts_with(setting, 'search_path=')),
   'has_settings', proconfig is not null,
   'sets_claims', exists (select from unnest(proconfig) as setting where setting ilike 'request.%'),

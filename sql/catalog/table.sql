@@ -18,8 +18,10 @@ statistics as materialized (
   select attname, n_distinct, inherited from pg_stats, pg_class c join pg_namespace n on n.oid = c.relnamespace
   where c.oid = $1 and (schemaname, tablename) = (n.nspname, c.relname) and n_distinct <> 0
 ),
-log (namespace, changes, lease, gap) as (
-  select n.oid, changes.oid, lease.oid, gap.oid from pg_namespace n
+log (namespace, changes, lease, gap, only_writer) as (
+  select n.oid, changes.oid, lease.oid, gap.oid,
+    case when not changes.relrowsecurity then null when changes.relforcerowsecurity then 0 else changes.relowner end
+  from pg_namespace n
   join pg_class changes on (changes.relnamespace, changes.relname) = (n.oid, 'larder_changes')
   join pg_class lease on (lease.relnamespace, lease.relname) = (n.oid, 'larder_logs_until')
   join pg_class gap on (gap.relnamespace, gap.relname) = (n.oid, 'larder_last_gap')
@@ -65,11 +67,12 @@ select jsonb_build_object(
       -- A function that may not log stays silent.
       and has_schema_privilege(proowner, log.namespace, 'usage') and has_table_privilege(proowner, log.changes, 'insert')
       and has_sequence_privilege(proowner, log.lease, 'select, usage') and has_sequence_privilege(proowner, log.gap, 'update')
+      and proowner = coalesce(log.only_writer, proowner)
       and not exists (
         select from members m where m.relkind = 'r' and 2 <> (
           select count(distinct tgtype) from pg_trigger
           where tgrelid = m.oid and tgfoid = p.oid and tgenabled = 'A' and tgattr = ''
-            and (tgtype = 17 and tgqual is null or tgtype = 13 and tgqual::text !~ '{VAR ')))
+            and (tgtype = 17 and tgqual is null or tgtype = 13 and concat(tgqual) !~ '{VAR ')))
     order by header ->> 'table' <> c.oid::text, p.oid),
   'trigger_states', array(
     select distinct tgenabled::text from pg_trigger where tgrelid = any(array(table family)) and tgname ~ '^larder_note_'),

@@ -2,8 +2,8 @@
 -- ids that wrote the object's catalog rows, so it takes no lock on the object. TRUNCATE shows here too,
 -- because it gives the table a new file.
 --
--- $1 has the OIDs of relations, functions, types and roles. 1 stands for text search. 0 is always there,
---    and stands for what every route depends on: the serving role, settings, and the rights on the log.
+-- $1 has the OIDs of relations, functions, operators, types and roles. 1 stands for text search, and 2 for
+--    any operator. 0 is always there, and stands for what every route depends on: the serving role, settings, and the rights on the log.
 -- $2 has names, each after its number. One stands for all relations and functions that have that name.
 -- $3 has partitions and children, which are numbered from 2^32. Their parent stands for their columns.
 with recursive search_path as (
@@ -53,6 +53,10 @@ from (
   union all select object, concat('role ', role, (select (rolsuper, rolbypassrls, rolinherit) from pg_roles where oid = role),
     array(select concat(roleid, ' ', xmin) from pg_auth_members where member = role order by 1)) from roles
 
+  -- An operator on the user's types counts for those instead.
+  union all select object, concat('operator ', o.oid, ' ', o.xmin) from pg_operator o, lateral (
+      select oid from pg_operator where oprname = o.oprname union all select 2 offset 0) as namesakes (object)
+    where o.oid >= 16384 and greatest(oprleft, oprright) < 16384 and object = any($1)
   union all select 1, concat('dictionary ', oid, ' ', xmin) from pg_ts_dict where oid >= 16384 and 1 = any($1)
   union all select 1, concat('mapping ', mapcfg, ' ', maptokentype, ' ', mapseqno, ' ', xmin)
     from pg_ts_config_map where mapcfg >= 16384 and 1 = any($1)
@@ -61,7 +65,6 @@ from (
     select oid, xmin from pg_class
     where relname in ('larder_changes', 'larder_logs_until', 'larder_last_gap') and relnamespace = n.oid offset 0) c
     where nspname = 'larder'
-  union all select 0, concat('operator ', oid, ' ', xmin) from pg_operator where oid >= 16384 and greatest(oprleft, oprright) < 16384
   union all select 0, concat('cast ', oid, ' ', xmin) from pg_cast where oid >= 16384 and greatest(castsource, casttarget) < 16384
   union all select 0, concat('database ', datdba, array(
       select concat(setdatabase, ' ', setrole, ' ', xmin) from pg_db_role_setting
@@ -75,7 +78,8 @@ from (
 ) as versions (object, version)
 group by object
 union all
-select split_part(named, ' ', 1)::bigint, bit_xor(hashtextextended(concat(namesake.oid, ' ', namesake.namespace), 0))
+select split_part(named, ' ', 1)::bigint, bit_xor(hashtextextended(concat(
+  namesake.oid, ' ', namesake.namespace, ' ', (select xmin from pg_namespace where oid = namesake.namespace)), 0))
 from unnest($2) as named, lateral (select substr(named, strpos(named, ' ') + 1)::name) as n (name), lateral (
   select oid, relnamespace from pg_class where relname = name and relpersistence <> 't'
   union all select oid, pronamespace from pg_proc where proname = name offset 0

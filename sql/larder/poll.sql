@@ -7,11 +7,11 @@ return pg_snapshot_xmax(snapshot)::text::bigint
 -- The bodies that name a table are text, so that a dump without those tables can be restored.
 
 -- Differs after a restart, a failover, a restore, a clone, a TRUNCATE of the log, or a time at which
--- the triggers found it locked or under another owner.
+-- the triggers found it locked, closed by row security, or under another owner.
 create or replace function larder.server_identity() returns table (identity text)
 language sql stable as $$
   select concat_ws(' ', date_part('epoch', pg_postmaster_start_time())::numeric, current_database(),
-    pg_relation_filepath(oid), relowner, pg_sequence_last_value('larder.larder_last_gap'))
+    pg_relation_filepath(oid), relowner, relforcerowsecurity, pg_sequence_last_value('larder.larder_last_gap'))
   from pg_class where oid = 'larder.larder_changes'::regclass
 $$;
 

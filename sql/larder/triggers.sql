@@ -9,6 +9,11 @@ create or replace function larder.trigger_header(source text) returns jsonb
 language sql immutable strict set search_path = pg_catalog, pg_temp
 return substring(source from '^-- larder 2 ([^\r\n]*)')::jsonb;
 
+-- Always in quotes, because PL/pgSQL reserves words that SQL does not.
+create or replace function larder.quoted(name text) returns text
+language sql immutable strict set search_path = pg_catalog, pg_temp
+return '"' || replace(name, '"', '""') || '"';
+
 -- The function runs with its owner's rights, in other applications' sessions. It names the schema of
 -- every function, operator and type, so the writer's search path has no effect on it. Pinning the path
 -- with SET would be as safe, and would slow every write.
@@ -29,9 +34,10 @@ declare
   find_tags text;
   may_log constant text := $$pg_catalog.date_part('epoch', pg_catalog.now())
         operator(pg_catalog.<) pg_catalog.pg_sequence_last_value('larder.larder_logs_until')
-      and pg_catalog.has_table_privilege('larder.larder_changes'::pg_catalog.regclass, 'insert')$$;
+      and pg_catalog.has_table_privilege('larder.larder_changes'::pg_catalog.regclass, 'insert')
+      and not pg_catalog.row_security_active('larder.larder_changes'::pg_catalog.regclass)$$;
 begin
-  select string_agg(format('pg_catalog.hash_array_extended(array[%s.%I], %s)', side, key, value), E',\n      ' order by key, side)
+  select string_agg(format('pg_catalog.hash_array_extended(array[%s.%s], %s)', side, larder.quoted(key), value), E',\n      ' order by key, side)
   into tags from jsonb_each_text(header -> 'keys'), unnest(array['old', 'new']) as side;
   find_tags := format($$if pg_catalog.current_setting(%s, true) operator(pg_catalog.=) '5001' then
       counted := pg_catalog.set_config('larder.whole_%s', 'yes', true);
@@ -43,13 +49,14 @@ begin
   select string_agg(format('case when pg_catalog.record_image_ne(row(%s), row(%s)) then %s else 0::pg_catalog.int8 end',
     olds, news, 1::bigint << bit), E'\n        operator(pg_catalog.|) ' order by bit)
   into mask from (
-    select least(place::int - 1, 60), string_agg(format('old.%I', name), ', '), string_agg(format('new.%I', name), ', ')
+    select least(place::int - 1, 60), string_agg('old.' || larder.quoted(name), ', '), string_agg('new.' || larder.quoted(name), ', ')
     from jsonb_array_elements_text(header -> 'bits') with ordinality as b (name, place) where name is not null group by 1
   ) as bits (bit, olds, news);
 
   -- The rest of the row is compared, so that a column that is added later counts. A domain may refuse null.
   select string_agg(format(
-    case t.typtype when 'd' then 'new.%1$I := %2$s old.%1$I end;' else 'old.%1$I := null; new.%1$I := null;' end, attname, replan),
+    case t.typtype when 'd' then 'new.%1$s := %2$s old.%1$s end;' else 'old.%1$s := null; new.%1$s := null;' end,
+    larder.quoted(attname), replan),
     E'\n      ' order by attnum) || E'\n      if pg_catalog.record_image_eq(old, new) then return null; end if;'
   into ignore from pg_attribute join pg_type t on t.oid = atttypid
   where attrelid = (header ->> 'table')::oid and header -> 'skipped' ? attname;
@@ -89,9 +96,13 @@ begin
     when others then
       return null;
     end;
-    if tg_op operator(pg_catalog.=) 'UPDATE' then
-      %4$s
-    end if;
+    begin
+      if tg_op operator(pg_catalog.=) 'UPDATE' then
+        %4$s
+      end if;
+    exception when others then
+      null;
+    end;
     begin
     %7$s
     exception when others then
@@ -157,6 +168,8 @@ declare
   routine text;
   header jsonb;
   source text;
+  -- WHEN runs with the writer's rights.
+  may_count boolean := has_function_privilege('public', 'set_config(text, text, boolean)', 'execute');
   id integer := target::oid::bigint % 2000000000;
 begin
   perform pg_advisory_xact_lock(hashtext('larder.install'));
@@ -195,12 +208,15 @@ begin
     -- Otherwise an open transaction could commit what the narrower function skipped.
     execute format('lock table %s in share row exclusive mode', target);
     execute format('create or replace function %s returns trigger language plpgsql security definer as %L', routine, source);
-    -- Creating a partition copies the trigger, which needs this right.
-    execute format('grant execute on function %s to public', routine);
   end if;
   -- It runs as its owner, who must be able to write to the log for as long as the log exists.
   if present.proowner is distinct from log_owner then
     execute format('alter function %s owner to %s', routine, log_owner);
+  end if;
+  -- Creating a partition copies the trigger, which needs this right. The owner's outlasts a revoke from everyone.
+  select relowner into owner from pg_class where oid = target;
+  if present.routine is null or not has_function_privilege('public', routine, 'execute') then
+    execute format('grant execute on function %s to public, %s', routine, owner);
   end if;
 
   for member in
@@ -211,14 +227,19 @@ begin
     )
     select oid from family join pg_class using (oid) where relkind in ('r', 'p') order by depth
   loop
+    for present in
+      select tgname from pg_trigger where (tgrelid, tgfoid) = (member, routine::regprocedure) and tgqual is not null and not may_count
+    loop
+      execute format('drop trigger %I on %s', present.tgname, member);
+    end loop;
     -- WHEN counts the transaction's rows, so that past 5,000 a bulk write queues no call. Updates go without:
     -- it costs each statement more than they would gain.
     for present in
       select name, events, tgname, tgenabled from (values
         ('larder_note_' || id || '_update', 17, 'update on %s for each row'),
-        ('larder_note_' || id, 13, $events$insert or delete on %s for each row
+        ('larder_note_' || id, 13, 'insert or delete on %s for each row' || case when may_count then $events$
           when (current_setting(%2$L, true) is distinct from '5001'
-            and set_config(%2$L, (concat('0', current_setting(%2$L, true))::int + 1)::text, true) is not null)$events$)
+            and set_config(%2$L, (concat('0', current_setting(%2$L, true))::int + 1)::text, true) is not null)$events$ else '' end)
       ) as wanted (name, type, events)
       left join pg_trigger on (tgrelid, tgfoid, tgtype) = (member, routine::regprocedure, type)
       where tgenabled is distinct from 'A'

@@ -68,6 +68,13 @@ begin
   loop
     execute format('alter %s owner to %s', object, owner);
   end loop;
+  for object in
+    select oid::regclass from pg_class
+    where relnamespace = 'larder'::regnamespace and relrowsecurity and relforcerowsecurity
+      and relname in ('larder_changes', 'larder_snapshots', 'larder_epoch')
+  loop
+    execute format('alter table %s no force row level security', object);
+  end loop;
   if not has_schema_privilege(owner, 'larder', 'usage') then
     execute format('grant usage on schema larder to %s', owner);
   end if;

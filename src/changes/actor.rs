@@ -58,7 +58,7 @@ pub fn start_feed(
         new_checks: Vec::new(),
         objects: Rc::default(),
         versions: None,
-        environment: None,
+        sessions: Versions::default(),
     });
     feed
 }
@@ -87,7 +87,8 @@ struct ChangeFeed {
     objects: Rc<ObjectLists>,
     /// What `checks` were last made against.
     versions: Option<Versions>,
-    environment: Option<i64>,
+    /// The versions of what open connections do not follow.
+    sessions: Versions,
 }
 
 impl Actor for ChangeFeed {
@@ -202,10 +203,9 @@ impl ChangeFeed {
 
     fn check_schemas(&mut self, versions: Versions) {
         self.checks.retain(|check| check.upgrade().is_some_and(|check| check.check(&versions)));
-        // New defaults for a role or a database reach only new connections.
-        if mem::replace(&mut self.environment, versions.environment())
-            .is_some_and(|old| Some(old) != self.environment)
-        {
+        // New defaults for a role or a database reach only new connections. And a function's kept plan
+        // goes on using the policies of a role that its owner has lost.
+        if self.sessions.follow_sessions(&versions, &self.objects.roles) {
             self.reconnect();
         }
         self.versions = Some(versions);
@@ -214,7 +214,7 @@ impl ChangeFeed {
 
     fn reconnect(&mut self) {
         self.must_reconnect = true;
-        self.environment = None;
+        self.sessions = Versions::default();
         self.database.retire_connections();
     }
 

@@ -35,7 +35,7 @@ impl LogState {
     pub fn trouble(self) -> Option<String> {
         Some(match self {
             Self::Live => return None,
-            Self::Missing => "this role finds no change log; run `larder install`".into(),
+            Self::Missing => "this role finds no change log that works; run `larder install`".into(),
             Self::OtherVersion(found) => format!(
                 "the larder schema has version {found}, and this release uses {}; {}",
                 Self::VERSION,

@@ -117,7 +117,7 @@ impl Poller {
         }
         let planned_at = self.with_members.as_ref().map(|(planned_at, _)| *planned_at);
         let is_due = planned_at.is_none() || Moment::now() >= self.catalog_due;
-        let ObjectLists { oids, names, members } = &**objects;
+        let ObjectLists { oids, names, members, .. } = &**objects;
         let mut poll =
             self.read(&[oids, names, members, &since.epoch, &since.snapshot, &is_due, &planned_at]).await?;
         if let Some(versions) = &mut poll.versions {

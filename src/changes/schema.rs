@@ -8,7 +8,7 @@ use tokio_postgres::types::Oid;
 
 use crate::clock::{AtomicMoment, Moment};
 
-/// The object that stands for roles, operators and settings.
+/// The object that stands for the connection's role and settings.
 const ENVIRONMENT: i64 = 0;
 const FIRST_MEMBER: i64 = 1 << 32;
 
@@ -20,6 +20,7 @@ pub struct Objects {
     pub names: BTreeSet<String>,
     /// The partitions and children of its tables.
     pub members: BTreeSet<Oid>,
+    pub roles: BTreeSet<Oid>,
 }
 
 /// The parameters of [`Versions::SQL`].
@@ -28,11 +29,15 @@ pub struct ObjectLists {
     pub oids: Vec<Oid>,
     pub names: Vec<String>,
     pub members: Vec<Oid>,
+    /// They are among the `oids` too.
+    pub roles: Vec<Oid>,
 }
 
 impl Objects {
     /// Stands for the dictionaries and configurations of text search.
     pub const TEXT_SEARCH: Oid = 1;
+    /// For code whose operators are not known.
+    pub const ANY_OPERATOR: Oid = 2;
 
     /// What stands for a name among the versions. It is negative, so it is no OID.
     fn number(name: &str) -> i64 {
@@ -43,7 +48,8 @@ impl Objects {
     pub fn to_lists(&self) -> ObjectLists {
         let numbered = |name: &String| format!("{} {name}", Self::number(name));
         ObjectLists {
-            oids: self.oids.iter().copied().collect(),
+            oids: self.oids.union(&self.roles).copied().collect(),
+            roles: self.roles.iter().copied().collect(),
             names: self.names.iter().map(numbered).collect(),
             members: self.members.iter().copied().collect(),
         }
@@ -51,6 +57,7 @@ impl Objects {
 
     pub fn extend(&mut self, other: &Self) {
         self.oids.extend(&other.oids);
+        self.roles.extend(&other.roles);
         self.members.extend(&other.members);
         self.names.extend(other.names.iter().cloned());
     }
@@ -77,7 +84,7 @@ impl Versions {
     pub fn subset(&self, objects: &Objects) -> Self {
         let all = objects
             .oids
-            .iter()
+            .union(&objects.roles)
             .map(|&oid| oid.into())
             .chain(objects.names.iter().map(|name| Objects::number(name)));
         Self(
@@ -93,8 +100,12 @@ impl Versions {
         self.0.extend(earlier.0.range(FIRST_MEMBER..));
     }
 
-    pub(super) fn environment(&self) -> Option<i64> {
-        self.get(ENVIRONMENT)
+    /// Takes in the versions of the environment and of `roles`. True if any that it had has changed.
+    pub(super) fn follow_sessions(&mut self, current: &Self, roles: &[Oid]) -> bool {
+        let objects = roles.iter().map(|&role| role.into()).chain([ENVIRONMENT]);
+        let known =
+            std::mem::replace(&mut self.0, objects.map(|object| (object, current.get(object))).collect());
+        self.0.iter().any(|(object, version)| known.get(object).is_some_and(|known| known != version))
     }
 
     fn get(&self, object: i64) -> Option<i64> {

@@ -143,7 +143,7 @@ pub struct Function {
     /// The name and type of each input.
     pub arguments: Vec<(String, Oid)>,
     pub is_polymorphic: bool,
-    /// Its owner, if it is SECURITY DEFINER.
+    /// The role that it runs as, by SECURITY DEFINER or a SET clause.
     pub definer: Option<Oid>,
     pub search_path: Option<String>,
     pub has_settings: bool,

@@ -12,6 +12,7 @@ const CONSTANT_SHARE: f64 = 0.3;
 pub struct Choice {
     pub arms: Vec<Arm>,
     pub unless: Vec<Value>,
+    number: usize,
     rows: f64,
 }
 
@@ -63,7 +64,8 @@ impl<'a> Choices<'a> {
 
     /// `None` while one of its sources is not bound.
     pub fn try_binding(&self, index: usize, binding: &Binding) -> Option<Result<Choice, Obstacle>> {
-        let mut choice = Choice { arms: Vec::new(), unless: binding.unless.clone(), rows: 0.0 };
+        let mut choice =
+            Choice { arms: Vec::new(), unless: binding.unless.clone(), number: binding.number, rows: 0.0 };
         for arm in &binding.arms {
             let Source::Column(other, number) = arm.source else {
                 choice.arms.push(arm.clone());
@@ -84,9 +86,14 @@ impl<'a> Choices<'a> {
             Source::Column(other, number) => self.obstacles_to_fetching(other, number, index),
             _ => Vec::new(),
         });
-        if let Some(obstacle) =
-            binding.obstacles.iter().cloned().chain(of_fetching).find(|it| Some(it.0) != self.ignored)
-        {
+        // An outer join keeps no row by itself if a condition above it refuses nulls from the other side.
+        let refuses_nulls = |arm: &Arm| {
+            matches!(arm.source, Source::Column(other, _)
+                if self.chosen[other].as_ref().is_some_and(|it| it.number > binding.number && it.unless.is_empty()))
+        };
+        let is_inner = binding.has_nullable_source && binding.arms.iter().all(refuses_nulls);
+        let own = binding.obstacles.iter().filter(|it| !(is_inner && it.0 == Rule::OuterJoin));
+        if let Some(obstacle) = own.cloned().chain(of_fetching).find(|it| Some(it.0) != self.ignored) {
             return Some(Err(obstacle));
         }
         let share = |arm: &Arm| {

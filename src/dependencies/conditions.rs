@@ -50,8 +50,10 @@ impl<'a> Walk<'a> {
     }
 
     fn bind(&mut self, place: Place<'_>, condition: &'a Node) {
-        for (occurrence, binding) in self.bindings(place, condition).unwrap_or_default() {
-            self.occurrences[occurrence].bindings.push(binding);
+        let found = self.bindings(place, condition).unwrap_or_default();
+        self.conditions += 1;
+        for (occurrence, binding) in found {
+            self.occurrences[occurrence].bindings.push(Binding { number: self.conditions, ..binding });
         }
         self.note_filters(place.level, condition);
     }
@@ -126,7 +128,11 @@ impl<'a> Walk<'a> {
             return Some(found);
         }
         let sources = self.sources(place.level, other)?;
-        self.equate(test, targets, &sources)
+        let has_nullable_source = place.levels_up == 0
+            && variable(self.uncast(other))
+                .is_some_and(|(up, index, _)| up == 0 && !place.kept.0.contains(&index));
+        let found = self.equate(test, targets, &sources)?;
+        Some(found.into_iter().map(|(bound, it)| (bound, Binding { has_nullable_source, ..it })).collect())
     }
 
     /// `value in (select ...)` narrows each side by the other.
@@ -169,7 +175,7 @@ impl<'a> Walk<'a> {
                     |arm: &Arm| matches!(&arm.source, Source::One(value) if !value.uses_a_parameter);
                 match bindings.min_by_key(|it| (it.obstacles.len(), it.arms.iter().any(is_constant))).cloned()
                 {
-                    Some(Binding { arms, unless, obstacles }) => {
+                    Some(Binding { arms, unless, obstacles, .. }) => {
                         merged.arms.extend(arms);
                         merged.unless.extend(unless);
                         merged.obstacles.extend(obstacles);
@@ -230,7 +236,7 @@ impl<'a> Walk<'a> {
             };
             Some((
                 occurrence,
-                Binding { arms: sources.iter().map(arm).collect(), unless: Vec::new(), obstacles },
+                Binding { arms: sources.iter().map(arm).collect(), obstacles, ..Binding::default() },
             ))
         };
         Some(targets.into_iter().filter_map(bind).collect())

@@ -80,9 +80,10 @@ fn of_obstacle(Obstacle(rule, name): &Obstacle) -> (String, String) {
         Rule::GroupingSets => return inside("grouping sets"),
         Rule::GroupBy => return inside("an aggregate"),
         Rule::SharedCte => ("because {} is recursive or used twice", "put the condition inside {}"),
-        Rule::OuterJoin | Rule::FullJoin => {
-            ("because an outer join keeps its rows", "move its condition from ON to WHERE")
-        }
+        Rule::OuterJoin | Rule::FullJoin => (
+            "because an outer join keeps its rows",
+            "compare a column of it with a value in WHERE, or make the join an inner one",
+        ),
         Rule::Negation => {
             ("because of NOT", "add a condition that must be true; for NOT IN, write NOT EXISTS")
         }

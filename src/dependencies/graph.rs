@@ -43,6 +43,10 @@ pub struct Binding {
     pub arms: Vec<Arm>,
     pub unless: Vec<Value>,
     pub obstacles: Vec<Obstacle>,
+    /// Conditions are numbered so that one above a join comes after the join's own.
+    pub number: usize,
+    /// Whether it is a LEFT or RIGHT join's own equality, with its source on the side that can be null.
+    pub has_nullable_source: bool,
 }
 
 /// A column equals a source.

@@ -57,6 +57,8 @@ pub struct Walk<'a> {
     pub parameters: &'a [String],
     pub levels: Vec<Level<'a>>,
     pub occurrences: Vec<Occurrence>,
+    /// How many conditions have been bound.
+    pub conditions: usize,
     /// The level of a subquery, CTE or call, by the level and the node that it stands at.
     nested: HashMap<(usize, *const Node), Option<usize>>,
     /// The functions that have a level which stands for any call.
@@ -66,7 +68,7 @@ pub struct Walk<'a> {
 /// `None` if the tree is too large, or not as expected.
 pub fn occurrences(query: &Node, catalog: &Catalog, parameters: &[String]) -> Option<Vec<Occurrence>> {
     let (levels, occurrences, nested, called_anyhow) = Default::default();
-    let mut walk = Walk { catalog, parameters, levels, occurrences, nested, called_anyhow };
+    let mut walk = Walk { catalog, parameters, levels, occurrences, conditions: 0, nested, called_anyhow };
     let top = walk.add_level(query, None, Context::default(), "the statement".into());
     walk.enter(top)?;
     walk.use_outputs(top)?;

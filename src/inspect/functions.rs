@@ -64,6 +64,7 @@ impl Reach<'_> {
         // Its text would be parsed under its caller's path.
         let has_known_path = !via.has_other_path || function.search_path.is_some() || function.is_parsed;
         let may_be_walked = is_called && via.reader.is_none() && has_known_path && function.language == "sql";
+        let may_be_walked = may_be_walked && self.inspector.resolves_alike(function, inside.definer).await?;
         let body = if may_be_walked { self.inspector.body(oid, function).await? } else { None };
         let unseen = Via { reader: Some(reader), ..inside.clone() };
         if !self.visited.insert((oid, if body.is_some() { inside.clone() } else { unseen.clone() })) {
@@ -71,7 +72,8 @@ impl Reach<'_> {
         }
 
         let source = Source::of(function);
-        self.objects.oids.extend([oid].into_iter().chain(function.definer));
+        self.objects.oids.insert(oid);
+        self.objects.roles.extend(function.definer);
         self.takes_an_order |= source.takes_an_order;
         self.facts.parses_text |= source.names_a_date_type;
         if function.volatility == 'v' {
@@ -94,7 +96,7 @@ impl Reach<'_> {
         };
         self.pending.push((Facts::of(Some(std::slice::from_ref(&*body))), inside.clone()));
         self.catalog.bodies.insert(oid, body);
-        if function.search_path.is_some() {
+        if function.search_path.is_some() || inside.definer.is_some() {
             self.objects.names.extend(
                 source.names.iter().filter(|it| it.is_called || it.may_be_a_table).map(|it| it.name.clone()),
             );
@@ -116,6 +118,7 @@ impl Reach<'_> {
         if source.names.is_empty() {
             return Ok(());
         }
+        self.objects.oids.insert(Objects::ANY_OPERATOR);
         via.has_any_path |= source.sets_the_search_path;
         let mut names: Vec<&str> = source.names.iter().map(|it| it.name.as_str()).collect();
         names.dedup();
@@ -133,7 +136,9 @@ impl Reach<'_> {
                 it.name == name
                     && (is_here && (kind == "r" || it.is_called) || kind == "a" && it.qualifier.is_some())
             };
-            if kind == "o" || source.names.iter().any(is_meant) {
+            if kind == "t" {
+                facts.types.insert(object);
+            } else if kind == "o" || source.names.iter().any(is_meant) {
                 if kind == "r" { &mut facts.relations } else { &mut facts.functions }.insert(object);
             }
         }
@@ -150,6 +155,19 @@ impl Reach<'_> {
 }
 
 impl Inspector {
+    /// Whether the function's names mean to this role what they mean to the `definer` that it runs as.
+    async fn resolves_alike(&self, function: &Function, definer: Option<Oid>) -> Result<bool, Stop> {
+        const DIFFERING_SCHEMAS: &str = "select from pg_namespace n, pg_roles r, lower(coalesce($2, current_setting('search_path'))) as path \
+             where r.oid = $1 and rolname <> current_user and (strpos(path, '$user') > 0 and nspname in (rolname, current_user) \
+               or strpos(path, lower(replace(nspname, '\"', '\"\"'))) > 0 \
+                 and has_schema_privilege(n.oid, 'usage') <> has_schema_privilege(r.oid, n.oid, 'usage'))";
+        let Some(definer) = definer.filter(|_| !function.is_parsed) else { return Ok(true) };
+        Ok(self
+            .ask(DIFFERING_SCHEMAS, &[(&definer, Type::OID), (&function.search_path, Type::TEXT)])
+            .await?
+            .is_empty())
+    }
+
     /// The tree of a function in SQL. The arguments stand in a FROM item before the body, where a name
     /// means what it means in the function: a column first, and else an argument.
     async fn body(&self, oid: Oid, function: &Function) -> Result<Option<Rc<Node>>, Stop> {

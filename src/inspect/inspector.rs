@@ -44,7 +44,9 @@ const UNDO: &str = "rollback to step";
 const MARKER: &str = "larder parses ";
 const MOST_NOTICES: usize = 8192;
 const ENVIRONMENT: &str = "select array(select oid from pg_collation where not collisdeterministic), \
-     getdatabaseencoding() = 'UTF8', current_schemas(true)::text[], \
+     getdatabaseencoding() = 'UTF8', \
+     array(select nspname::text from pg_namespace where nspname = 'pg_catalog' \
+       or strpos(lower(current_setting('search_path')), lower(replace(nspname, '\"', '\"\"'))) > 0), \
      array(select oid::regclass::text from pg_class where relname in ('pg_dist_partition', 'hypertable'))";
 
 /// Routes ask about the same few objects again and again.
@@ -71,6 +73,7 @@ pub struct Inspector {
     pub wraps_writes: bool,
     /// What may be the names of settings that the declarations read.
     pub setting_names: RefCell<BTreeSet<String>>,
+    /// The schemas that the setting names, whoever may use them.
     pub search_path: Vec<String>,
     pub bodies: Objects<Node>,
     loose_collations: BTreeSet<Oid>,
@@ -143,7 +146,6 @@ impl Inspector {
             return Err(refused(format!("{own} may not act as {role}; run `grant {role} to {own}`")));
         }
         self.session.batch_execute(&format!("{}; savepoint step", set_all(&[("role", role)], true))).await?;
-        self.search_path = self.query("select current_schemas(true)::text[]", &[]).await?[0].get(0);
         (self.bodies, self.answers, self.tables, self.types, self.operators, self.functions) =
             Default::default();
         Ok(row.get(0))

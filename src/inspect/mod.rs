@@ -85,7 +85,7 @@ pub async fn inspect(
 impl Inspector {
     async fn inspect(&self, declaration: &Declaration, role: Option<Oid>) -> Result<Inspection, Stop> {
         let (mut inspection, mut reach) = (Inspection::default(), Reach::new(self));
-        reach.objects.oids.extend(role);
+        reach.objects.roles.extend(role);
         let (mut facts, mut queries, mut has_clock_literal) = (Facts::default(), Vec::new(), false);
         if let Some(sql) = &declaration.sql {
             let tree = self.describe(sql, declaration, &mut inspection).await?;

@@ -104,7 +104,7 @@ impl<'a> Reach<'a> {
             let (behind, elements) =
                 futures_util::try_join!(inspector.functions(behind), inspector.types(elements))?;
             self.objects.oids.extend(&facts.relations);
-            self.objects.oids.extend(&facts.functions);
+            self.objects.oids.extend(facts.functions.iter().chain(&facts.operators));
             // Renaming an enum's label or a composite's field changes the JSON.
             self.objects.oids.extend(types.iter().flat_map(|(_, it)| &it.parts));
             tables.iter().for_each(|(oid, table)| self.visit_table(*oid, table, &via));
@@ -138,10 +138,14 @@ impl<'a> Reach<'a> {
         if !self.visited.insert((oid, via.clone())) {
             return;
         }
-        self.objects.oids.extend(&table.roles);
+        self.objects.roles.extend(&table.roles);
         self.objects.members.extend(table.members[1..].iter().map(|member| member.oid));
         self.unsettled.extend(self.catalog.spread.get(&oid).map(|how| format!("{} is {how}", table.name)));
         self.unsettled.extend(table.members.iter().find_map(why_unwatchable));
+        if via.reader.is_some() {
+            let types = table.columns.iter().map(|column| column.kind).filter(|&kind| kind >= FIRST_USER_OID);
+            self.pending.push((Facts { types: types.collect(), ..Facts::default() }, via.clone()));
+        }
         let mut follow =
             |tree: &str, via: Via| self.pending.push((Facts::of(read_stored(tree).as_deref()), via));
         // A tree from Postgres has its views and the serving role's policies in it already.

@@ -75,7 +75,7 @@ impl Fault {
             _ => "other",
         };
         // A server that does not know AUTH repeats its arguments.
-        let message = error.to_string();
+        let message = server_errors.first().map_or_else(|| error.to_string(), |(_, first)| first.to_string());
         let message = message.split("with args").next().unwrap_or_default().to_owned();
         Self { op, kind, message, redirected: matches!(code, Some("MOVED" | "ASK" | "TRYAGAIN")) }
     }

@@ -136,6 +136,7 @@ fn ddl_that_cannot_affect_a_route_leaves_its_entries() {
         "alter role a set work_mem = '8MB'",
         "create extension citext",
         "create extension unaccent",
+        "create extension pg_trgm",
         "create schema elsewhere create table items ()",
     ] {
         world.db.run(change);
@@ -145,7 +146,7 @@ fn ddl_that_cannot_affect_a_route_leaves_its_entries() {
 
 #[test]
 fn an_overload_that_takes_a_built_ins_place_is_noticed() {
-    let sql = "select lower(name) as a, upper(mood::text) as b, mood > 'a' as c from t";
+    let sql = "select lower(name) as a, upper(mood::text) as b, mood > 'a' as c, name || name as d from t";
     let schema = "create type mood as enum ('a', 'b'); create table t (name varchar, mood mood); insert into t values ('A', 'b')";
     let world = World::new(schema, &[&format!("-- GET /t\n-- @public\n{sql}")]);
     let app = world.serve(&[]);
@@ -154,6 +155,8 @@ fn an_overload_that_takes_a_built_ins_place_is_noticed() {
         "create function named(mood) returns text language sql immutable return 'x'; create cast (mood as text) with function named",
         "create function never(mood, mood) returns bool language sql immutable return false;
          create operator > (function = never, leftarg = mood, rightarg = mood)",
+        "create function joined(varchar, varchar) returns text language sql immutable return 'mine';
+         create operator || (function = joined, leftarg = varchar, rightarg = varchar)",
     ] {
         world.assert_follows(&app, "/t", sql, change);
     }
@@ -259,4 +262,40 @@ fn an_idle_instance_leaves_its_servers_alone_and_is_still_fresh_and_watchful() {
     world.db.run("update items set v = 1");
     pass_the_bound();
     assert_eq!(app.get("/groups/2").ok()[0]["v"], 1);
+}
+
+#[test]
+fn scripts_that_harden_every_object_break_no_write() {
+    let schema = format!(
+        "create role own login password 'secret'; grant create on database postgres to own; grant create on schema public to own;
+        create role writer; set role own; {ITEMS} grant all on items to writer; reset role"
+    );
+    let world = World::uninstalled(&schema, &[BY_GROUP]);
+    succeeds(&mut world.command(&["install"], &[("DATABASE_URL", &world.url_as("own"))]));
+    let app = world.serve(&[]);
+    app.warm("/groups/2");
+    world.db.run(&world.db.run(
+        "select string_agg(format('alter table larder.%I enable row level security, force row level security', tablename), ';')
+        from pg_tables where schemaname = 'larder'",
+    ));
+    assert_install_mends(&world, &app);
+
+    world.db.run("revoke execute on function set_config from public");
+    world.install();
+    world.assert_follows(
+        &app,
+        "/groups/2",
+        GROUP_2,
+        "set role writer; update items set v = 1; insert into items values (4, 2)",
+    );
+}
+
+#[test]
+fn a_tables_owner_can_add_partitions_after_everyone_loses_its_functions() {
+    let schema = "create role own; grant create on schema public to own; set role own;
+        create table items (id int, grp int, v int) partition by list (grp); reset role";
+    let world = World::new(schema, &[BY_GROUP]);
+    world.db.run("revoke execute on all functions in schema public from public");
+    world.db.run("set role own; create table p partition of items default; reset role");
+    world.assert_follows(&world.serve(&[]), "/groups/2", GROUP_2, "insert into items values (1, 2, 3)");
 }

@@ -270,3 +270,16 @@ fn very_deep_and_very_wide_statements_are_still_cached() {
         assert_precise(&world, &app, (&format!("/{index}/1"), &sql.replace(":id", "1")), &[(&change, true)]);
     }
 }
+
+#[test]
+fn an_outer_join_under_a_condition_on_its_nullable_side_and_reserved_words_stay_precise() {
+    let schema = "create table shelves as select n as id, n as loop from generate_series(1, 2) n;
+        create table books as select n as by, n as shelf from generate_series(1, 2) n";
+    let sql = "select loop from shelves left join books on shelf = id where books.by = :id";
+    let world = World::new(schema, &[&format!("-- GET /books/{{id}}\n-- @public\n{sql}")]);
+    let app = world.serve(&[]);
+    app.warm("/books/1");
+    let change = "update shelves set loop = 5 where id = 2; update books set shelf = 1 where by = 2";
+    world.assert_follows(&app, "/books/2", &sql.replace(":id", "2"), change);
+    assert_eq!(app.get("/books/1").cache(), "HIT");
+}

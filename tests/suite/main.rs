@@ -13,6 +13,7 @@ mod declared_headers;
 mod dependencies;
 mod deploys;
 mod dev;
+mod functions;
 mod headers;
 mod history;
 mod hosts;

@@ -67,7 +67,10 @@ fn changed_policies_and_memberships_are_noticed() {
         create policy listed on items using (id in (select id from visible));
         create policy everything on items to auditors using (true);"
     );
-    let world = World::uninstalled(&schema, &["-- GET /ids\n-- @public\nselect id from items order by id"]);
+    let world = World::uninstalled(
+        &schema,
+        &["-- GET /ids\n-- @public\n-- @row-security bypass\nselect id from items order by id"],
+    );
     assert_has(&succeeds(&mut world.command(&["install", "--role", "app"], &[])), "visible: any row");
     let app = world.serve(&[("DATABASE_URL", &world.url_as("app"))]);
     world.db.run("set role app");

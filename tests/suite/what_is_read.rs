@@ -179,6 +179,6 @@ fn a_policy_that_spells_the_clock_as_old_dumps_do_reads_it() {
         "{ITEMS} create role app; grant select on items to app; alter table items enable row level security;
         create policy running on items using ('2030-01-01' > ('now'::text)::timestamptz)"
     );
-    let world = World::new(&schema, &[BY_GROUP]);
+    let world = World::uninstalled(&schema, &[BY_GROUP]);
     assert_has(&succeeds(&mut world.command(&["check", "--role", "app"], &[])), "it reads the clock");
 }
