@@ -1,4 +1,4 @@
-//! A JSON body with its ETags and compressed forms, each made once, when first asked for.
+//! A body with its ETags and compressed forms, each made once, when first asked for.
 
 use std::io::{Read, Write};
 use std::sync::{OnceLock, Weak};
@@ -38,6 +38,7 @@ pub struct Body {
     pub digest: [u8; 16],
     /// Of the plain form.
     length: usize,
+    is_worth_compressing: bool,
     /// At least one is there.
     forms: [OnceCell<Bytes>; 3],
     etags: [OnceLock<Bytes>; 3],
@@ -47,21 +48,29 @@ pub struct Body {
 }
 
 impl Body {
-    /// The body of `json`, if there is any, ready for a client who prefers `wanted`.
-    pub async fn ready(json: Option<Bytes>, wanted: Encoding) -> Option<Self> {
-        let json = json?;
-        let digest = work_on(json.clone(), LARGEST_HASHED_INLINE, blake3::hash).await;
+    /// The body of `plain`, if there is any, ready for a client who prefers `wanted`.
+    pub async fn ready(plain: Option<Bytes>, wanted: Encoding) -> Option<Self> {
+        let plain = plain?;
+        let digest = work_on(plain.clone(), LARGEST_HASHED_INLINE, blake3::hash).await;
         let body = Self::from_parts(
             *digest.as_bytes().first_chunk().expect("a hash has 32 bytes"),
-            json,
+            plain,
             [None, None],
         );
         body.prepare(wanted).await;
         Some(body)
     }
 
-    pub fn from_parts(digest: [u8; 16], json: Bytes, [gzip, brotli]: [Option<Bytes>; 2]) -> Self {
-        Self::with_forms(digest, json.len(), [Some(json), gzip, brotli])
+    pub fn from_parts(digest: [u8; 16], plain: Bytes, [gzip, brotli]: [Option<Bytes>; 2]) -> Self {
+        Self::with_forms(digest, plain.len(), [Some(plain), gzip, brotli])
+    }
+
+    pub fn with_head(self, head: Head) -> Self {
+        Self {
+            is_worth_compressing: self.is_worth_compressing && !head.is_compressed(),
+            head: head.into(),
+            ..self
+        }
     }
 
     fn with_forms(digest: [u8; 16], length: usize, forms: [Option<Bytes>; 3]) -> Self {
@@ -69,6 +78,7 @@ impl Body {
         Self {
             digest,
             length,
+            is_worth_compressing: length >= SMALLEST_COMPRESSED,
             forms,
             etags: Default::default(),
             head: OnceLock::new(),
@@ -78,30 +88,29 @@ impl Body {
 
     /// The same body in one compressed form alone. `None` if that saves little, or would take long.
     pub fn shrunk(&self) -> Option<Self> {
-        let json = self.form(Encoding::Identity)?;
-        let sizes = SMALLEST_COMPRESSED..=LARGEST_SHRUNK;
+        let plain = self.form(Encoding::Identity)?;
         let forms = match (self.form(Encoding::Gzip), self.form(Encoding::Brotli)) {
-            _ if !sizes.contains(&json.len()) => return None,
+            _ if !self.is_worth_compressing || plain.len() > LARGEST_SHRUNK => return None,
             // A copy, because a form that came from Redis keeps the whole reply alive.
             (_, Some(brotli)) => [None, None, Some(Bytes::copy_from_slice(brotli))],
             (Some(gzip), _) => [None, Some(Bytes::copy_from_slice(gzip)), None],
-            _ => [None, Some(compress(json, Encoding::Gzip)), None],
+            _ => [None, Some(compress(plain, Encoding::Gzip)), None],
         };
         Some(Self { head: self.head.clone(), ..Self::with_forms(self.digest, self.length, forms) })
             .filter(|shrunk| shrunk.size() < self.size() / 2)
     }
 
     /// The plain form. A body that was [shrunk](Self::shrunk) is decompressed for it.
-    pub fn json(&self) -> Bytes {
+    pub fn plain(&self) -> Bytes {
         self.form(Encoding::Identity).cloned().unwrap_or_else(|| {
-            let mut json = Vec::with_capacity(self.length);
+            let mut plain = Vec::with_capacity(self.length);
             let read = match (self.form(Encoding::Gzip), self.form(Encoding::Brotli)) {
-                (Some(gzip), _) => GzDecoder::new(&gzip[..]).read_to_end(&mut json),
+                (Some(gzip), _) => GzDecoder::new(&gzip[..]).read_to_end(&mut plain),
                 (_, brotli) => brotli::Decompressor::new(&brotli.expect("it has a form")[..], 4096)
-                    .read_to_end(&mut json),
+                    .read_to_end(&mut plain),
             };
             read.expect("it was compressed here");
-            json.into()
+            plain.into()
         })
     }
 
@@ -112,7 +121,7 @@ impl Body {
 
     /// The encoding that is used for a client who prefers `wanted`.
     pub fn encoding_for(&self, wanted: Encoding) -> Encoding {
-        if self.length < SMALLEST_COMPRESSED { Encoding::Identity } else { wanted }
+        if self.is_worth_compressing { wanted } else { Encoding::Identity }
     }
 
     pub fn form(&self, encoding: Encoding) -> Option<&Bytes> {
@@ -130,9 +139,9 @@ impl Body {
         let make = async || {
             made = true;
             if encoding == Encoding::Identity {
-                return self.json();
+                return self.plain();
             }
-            work_on(self.json(), LARGEST_COMPRESSED_INLINE, move |json| compress(json, encoding)).await
+            work_on(self.plain(), LARGEST_COMPRESSED_INLINE, move |plain| compress(plain, encoding)).await
         };
         self.forms[encoding as usize].get_or_init(make).await;
         made
@@ -148,31 +157,32 @@ impl Body {
 
     /// The bytes of all its forms.
     pub fn size(&self) -> usize {
-        self.forms.iter().filter_map(OnceCell::get).map(Bytes::len).sum()
+        self.forms.iter().filter_map(OnceCell::get).map(Bytes::len).sum::<usize>()
+            + self.head.get().map_or(0, Head::size)
     }
 }
 
 async fn work_on<T: Send + 'static>(
-    json: Bytes,
+    plain: Bytes,
     inline_limit: usize,
     work: impl FnOnce(&[u8]) -> T + Send + 'static,
 ) -> T {
-    if json.len() <= inline_limit {
-        return work(&json);
+    if plain.len() <= inline_limit {
+        return work(&plain);
     }
-    tokio::task::spawn_blocking(move || work(&json)).await.expect("hashing and compressing do not panic")
+    tokio::task::spawn_blocking(move || work(&plain)).await.expect("hashing and compressing do not panic")
 }
 
-fn compress(json: &[u8], encoding: Encoding) -> Bytes {
-    let mut output = Vec::with_capacity(json.len() / 4);
+fn compress(plain: &[u8], encoding: Encoding) -> Bytes {
+    let mut output = Vec::with_capacity(plain.len() / 4);
     let written = if encoding == Encoding::Gzip {
         let mut encoder = GzEncoder::new(&mut output, Compression::new(5));
-        encoder.write_all(json).and_then(|()| encoder.try_finish())
+        encoder.write_all(plain).and_then(|()| encoder.try_finish())
     } else {
         // The default quality of 11 is hundreds of times slower, and a window wider than the
         // body only costs time to set up.
-        let window_bits = (json.len().ilog2() + 1).clamp(10, 20);
-        brotli::CompressorWriter::new(&mut output, 4096, 4, window_bits).write_all(json)
+        let window_bits = (plain.len().ilog2() + 1).clamp(10, 20);
+        brotli::CompressorWriter::new(&mut output, 4096, 4, window_bits).write_all(plain)
     };
     written.expect("writing to memory does not fail");
     Bytes::copy_from_slice(&output)
@@ -184,9 +194,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_shrunk_body_gives_every_form_again() {
-        let json = Bytes::from("[1,2,3]".repeat(500));
+        let plain = Bytes::from("[1,2,3]".repeat(500));
         for first in Encoding::ALL {
-            let whole = Body::ready(Some(json.clone()), first).await.unwrap();
+            let whole = Body::ready(Some(plain.clone()), first).await.unwrap();
             for wanted in Encoding::ALL {
                 let shrunk = whole.shrunk().unwrap();
                 assert!(shrunk.size() < 200 && shrunk.shrunk().is_none());

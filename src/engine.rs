@@ -13,9 +13,10 @@ use crate::activity::Activity;
 use crate::cache::Cache;
 use crate::changes::{self, Feed};
 use crate::clock::Moment;
-use crate::endpoint::Planner;
+use crate::endpoint::{Parts, Planner};
 use crate::metrics::Metrics;
 use crate::postgres::{Connector, Database};
+use crate::recorded::Shapes;
 use crate::redis::Redis;
 use crate::settings::{Settings, given};
 
@@ -32,18 +33,18 @@ pub struct Engine {
     pub redis: Arc<Redis>,
     pub metrics: Arc<Metrics>,
     cache: Arc<Cache>,
-    tasks: [JoinHandle<()>; 2],
+    tasks: [JoinHandle<()>; 3],
 }
 
 impl Engine {
-    /// The actors run on a thread of their own until the process ends.
-    pub async fn start(settings: Settings) -> Result<Self> {
+    /// The actors run on a thread of their own until the process ends. It `has_loaders` if it serves the library.
+    pub async fn start(settings: Settings, has_loaders: bool) -> Result<Self> {
         // rustls panics without a provider. An error here means that the program has chosen one.
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         let (sender, receiver) = oneshot::channel();
         let run = move || {
             let system = System::new();
-            let engine = system.block_on(async { Self::assemble(&settings) });
+            let engine = system.block_on(async { Self::assemble(&settings, has_loaders) });
             let has_started = engine.is_ok();
             if sender.send(engine).is_ok() && has_started {
                 let _ = system.run();
@@ -60,9 +61,9 @@ impl Engine {
         Ok(engine)
     }
 
-    fn assemble(settings: &Settings) -> Result<Self> {
+    fn assemble(settings: &Settings, has_loaders: bool) -> Result<Self> {
         let (metrics, activity) = (Arc::new(Metrics::new()), Arc::<Activity>::default());
-        let database = Arc::new(Database::new(settings, metrics.clone())?);
+        let database = Arc::new(Database::new(settings, has_loaders, metrics.clone())?);
         let connector = match given(&settings.feed_url) {
             Some(url) => Arc::new(Connector::new("LARDER_FEED_URL", Some(url))?),
             None => database.connector.clone(),
@@ -71,10 +72,13 @@ impl Engine {
         let feed =
             changes::start_feed(connector.clone(), database.clone(), activity.clone(), metrics.clone());
         let cache = Arc::new(Cache::new(settings, feed.clone(), redis.clone(), activity, metrics.clone()));
-        let planner = Arc::new(Planner::new(cache.clone(), database.clone(), feed.clone(), metrics.clone()));
+        let (shapes, learning) = Shapes::new(database.clone(), feed.clone());
+        let parts = Parts { cache: cache.clone(), database: database.clone(), feed: feed.clone(), shapes };
+        let planner = Arc::new(Planner::new(parts, metrics.clone()));
         let tasks = [
             actix::spawn(changes::keep_up(connector, feed.clone(), metrics.clone())),
             actix::spawn(planner.clone().follow_schema()),
+            actix::spawn(learning),
         ];
         Ok(Self { planner, database, feed, redis, metrics, cache, tasks })
     }

@@ -33,6 +33,7 @@
 #![warn(missing_docs)]
 
 mod activity;
+mod admission;
 mod body;
 mod cache;
 mod changes;
@@ -51,10 +52,12 @@ mod install;
 mod library;
 mod metrics;
 mod postgres;
+mod recorded;
 mod redis;
 mod routes;
 mod server;
 mod settings;
+mod upstream;
 mod url;
 
 // For the binary, the tests and the benchmark. They are not part of the API.

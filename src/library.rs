@@ -30,7 +30,7 @@ pub struct Larder {
 impl Larder {
     /// Checks the settings and starts the actors. Postgres and Redis need not be up yet.
     pub async fn start(settings: Settings) -> Result<Self, Error> {
-        Ok(Self { engine: Arc::new(Engine::start(settings).await?) })
+        Ok(Self { engine: Arc::new(Engine::start(settings, true).await?) })
     }
 
     /// Begins an endpoint. `name` is its `route` label in the metrics and part of its keys, so

@@ -39,6 +39,9 @@ pub struct Metrics {
     pub pool_wait_seconds: Histogram,
     pub shed: IntCounterVec,
 
+    pub upstream_requests: IntCounterVec,
+    pub upstream_seconds: HistogramVec,
+
     pub feed_lag: Gauge,
     pub feed_polls: IntCounter,
     pub feed_errors: IntCounter,
@@ -139,6 +142,16 @@ impl Metrics {
                 "larder_shed_requests_total",
                 &["kind"],
                 "Work refused with 503 because of overload.",
+            ),
+            upstream_requests: counters(
+                "larder_upstream_requests_total",
+                &["kind", "result"],
+                "Requests to the app: loads for the cache, and those that passed through.",
+            ),
+            upstream_seconds: timers(
+                "larder_upstream_duration_seconds",
+                &["kind"],
+                "Time until the app's answer was ready.",
             ),
             feed_lag: add(
                 &registry,

@@ -127,6 +127,18 @@ return (
   order by p.oid limit 1
 );
 
+-- The columns that lead an index of the table or of a partition, and whose types suit a key.
+create or replace function larder.indexed_columns(target regclass) returns text[]
+language sql stable set search_path = pg_catalog, pg_temp
+return array(
+  select distinct attname::text from pg_index
+  join pg_attribute on (attrelid, attnum) = (indrelid, indkey[0])
+  join pg_type t on t.oid = atttypid
+  join pg_type base on base.oid = coalesce(nullif(t.typbasetype, 0), t.oid)
+  where (indrelid = target or indrelid in (select relid from pg_partition_tree(target)))
+    and (base.typtype = 'e' or base.typname in ('int2', 'int4', 'int8', 'numeric', 'text', 'varchar', 'bpchar', 'citext', 'uuid', 'date', 'bytea'))
+);
+
 -- What the trigger of `target` must log, given what it logs now. `columns` is null for all of them.
 create or replace function larder.widened_header(target regclass, header jsonb, keys text[], columns text[], narrows boolean)
 returns jsonb language sql stable set search_path = pg_catalog, pg_temp

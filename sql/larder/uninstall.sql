@@ -12,7 +12,7 @@ begin
         'position_of', 'server_identity', 'unbroken_epoch', 'has_older_writer', 'changes_between',
         'read_changes', 'renew_lease', 'prune_changes', 'prune',
         'quoted', 'trigger_header', 'trigger_source', 'own_trigger_function', 'widened_header',
-        'watch_table', 'unwatch_another', 'upgrade', 'schema_version')
+        'indexed_columns', 'watch_table', 'unwatch_another', 'upgrade', 'schema_version')
   loop
     execute format('drop function %s', routine);
   end loop;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
-use tracing::error;
+use tracing::{error, warn};
 
 use super::entry::Entry;
 use super::load::KeyLoader;
@@ -17,11 +17,10 @@ use crate::metrics::Metrics;
 pub async fn audit(loader: KeyLoader, served: Arc<Entry>, feed: Arc<Feed>, metrics: Arc<Metrics>) {
     let rules = &loader.rules;
     let reload = async || {
-        let result = loader.load(Moment::now(), true, &Mutex::default()).await;
-        result.entry.ok().filter(|_| result.may_be_kept)
+        loader.load(Moment::now(), true, &Mutex::default()).await.ok().filter(|entry| entry.may_be_kept())
     };
     let difference = async |a: &Entry, b: &Entry| {
-        let (pair, leeway) = ([a, b].map(|entry| entry.body.as_ref().map(Body::json)), rules.leeway.clone());
+        let (pair, leeway) = ([a, b].map(|entry| entry.body.as_ref().map(Body::plain)), rules.leeway.clone());
         let compare = move || compare(pair.each_ref().map(Option::as_deref), &leeway);
         tokio::task::spawn_blocking(compare).await.unwrap_or(Difference::None)
     };
@@ -41,7 +40,12 @@ pub async fn audit(loader: KeyLoader, served: Arc<Entry>, feed: Arc<Feed>, metri
     {
         loader.keep_in_background(&second);
         metrics.mismatches.inc_by((found == Difference::Real).into());
-        if found == Difference::Real && !rules.trust.is_lost.swap(true, SeqCst) {
+        if found == Difference::Real && rules.longest_life.is_some() {
+            warn!(
+                route = rules.name,
+                "a cached answer differed from the app's, and was replaced; the app uses more than it reports"
+            );
+        } else if found == Difference::Real && !rules.trust.is_lost.swap(true, SeqCst) {
             error!(
                 route = rules.name,
                 "a cached answer was wrong, so the route is not cached until it is reloaded; check @watch and @reads"

@@ -1,23 +1,28 @@
 //! A cached value, and its form in Redis.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 
 use super::key::EntryKey;
+use super::source::{Basis, Reuse};
 use crate::body::{Body, Encoding};
-use crate::changes::Dependency;
+use crate::changes::{Dependency, Epoch, SchemaCheck};
 use crate::clock::Moment;
+use crate::head::Head;
 
 /// A larger body is served, but not kept.
-const LARGEST_BODY: usize = 8 << 20;
+pub const LARGEST_BODY: usize = 8 << 20;
 const ABSENT: u32 = u32::MAX;
 
 pub struct Entry {
     /// `None` when there is no such thing.
     pub body: Option<Body>,
+    pub reuse: Reuse,
+    /// The ids of the schema checks that must hold beside its route's, and the checks once they are found.
+    checks: (Box<[u128]>, OnceLock<Vec<Arc<SchemaCheck>>>),
     /// The position that was published before its source began to read.
     pub(super) stamp: i64,
     /// The position at which it was last found unchanged, so that a hit need not look at its tags.
@@ -36,13 +41,15 @@ impl Entry {
     pub(super) fn new(
         body: Option<Body>,
         stamp: i64,
-        dependencies: Arc<[Dependency]>,
+        Basis { dependencies, checks, reuse }: Basis,
         loaded_at: Moment,
         life: Duration,
     ) -> Self {
         let (shared_through, is_being_refreshed) = Default::default();
         Self {
             body,
+            reuse,
+            checks: (checks.iter().map(|check| check.id).collect(), checks.into()),
             stamp,
             checked: stamp.into(),
             dependencies,
@@ -57,12 +64,25 @@ impl Entry {
     /// The same entry in less memory, if its body can [shrink](Body::shrunk).
     pub(super) fn shrunk(&self) -> Option<Self> {
         let body = self.body.as_ref()?.shrunk()?;
-        let mut shrunk =
-            Self::new(Some(body), self.stamp, self.dependencies.clone(), self.loaded_at, self.life);
+        let basis = Basis { dependencies: self.dependencies.clone(), checks: Vec::new(), reuse: self.reuse };
+        let mut shrunk = Self::new(Some(body), self.stamp, basis, self.loaded_at, self.life);
+        shrunk.checks = self.checks.clone();
         shrunk.checked = self.checked.load(Relaxed).into();
         shrunk.shrunk_at = Moment::now();
         shrunk.shared_through.store(self.shared_through.load(Relaxed), Relaxed);
         Some(shrunk)
+    }
+
+    /// False also for another instance's entry, until this one has met the statements that it came from.
+    pub(super) fn do_checks_hold(&self, epoch: &Epoch) -> bool {
+        let (ids, found) = &self.checks;
+        let find = || ids.iter().map(|&id| epoch.check(id)).collect::<Option<Vec<_>>>();
+        let checks = found.get().or_else(|| find().map(|checks| found.get_or_init(|| checks)));
+        checks.is_some_and(|checks| checks.iter().all(|check| check.holds()))
+    }
+
+    pub(super) fn may_be_kept(&self) -> bool {
+        self.reuse <= Reuse::Timed
     }
 
     pub(super) fn expires_at(&self) -> Moment {
@@ -74,13 +94,15 @@ impl Entry {
         now.since(self.loaded_at) > self.life - self.life / 8
     }
 
-    pub(super) fn can_be_kept(&self) -> bool {
+    pub(super) fn is_small_enough(&self) -> bool {
         self.body.as_ref().is_none_or(|body| body.length() <= LARGEST_BODY)
     }
 
     pub(super) fn size(&self) -> usize {
         let size = |it: &Dependency| size_of_val(it) + it.tags.as_deref().map_or(0, size_of_val);
-        self.body.as_ref().map_or(0, Body::size) + self.dependencies.iter().map(size).sum::<usize>()
+        self.body.as_ref().map_or(0, Body::size)
+            + 24 * self.checks.0.len()
+            + self.dependencies.iter().map(size).sum::<usize>()
     }
 
     /// A checksum, the key, then the fields. `loaded_at` is given on the clock that instances share.
@@ -92,6 +114,9 @@ impl Entry {
         out.put_i64(self.checked.load(Relaxed));
         out.put_i64(loaded_at);
         out.put_u64(self.life.as_micros() as u64);
+        out.put_u8((self.reuse == Reuse::Timed).into());
+        out.put_u32(self.checks.0.len() as u32);
+        self.checks.0.iter().for_each(|&id| out.put_u128(id));
         out.put_u32(self.dependencies.len() as u32);
         for Dependency { table, mask, tags } in self.dependencies.iter() {
             out.put_i32(*table);
@@ -101,7 +126,10 @@ impl Entry {
         }
         if let Some(body) = &self.body {
             out.put_slice(&body.digest);
-            for form in [Some(&body.json()), body.form(Encoding::Gzip), body.form(Encoding::Brotli)] {
+            let head = body.head.get().map(|head| head.encode().into());
+            for form in
+                [Some(&body.plain()), body.form(Encoding::Gzip), body.form(Encoding::Brotli), head.as_ref()]
+            {
                 out.put_u32(form.map_or(ABSENT, |form| form.len() as u32));
                 out.put_slice(form.map_or(&[], |form| form));
             }
@@ -133,6 +161,8 @@ impl Entry {
         let (stamp, checked) = (bytes.try_get_i64().ok()?, bytes.try_get_i64().ok()?.into());
         let loaded_at = to_moment(bytes.try_get_i64().ok()?);
         let life = Duration::from_micros(bytes.try_get_u64().ok()?);
+        let reuse = if bytes.try_get_u8().ok()? == 0 { Reuse::Kept } else { Reuse::Timed };
+        let ids = take_counted(bytes, 16)??.as_chunks().0.iter().copied().map(u128::from_be_bytes).collect();
         let count = bytes.try_get_u32().ok()?;
         let dependency = |_| {
             let (table, mask, tags) =
@@ -145,9 +175,18 @@ impl Entry {
         if bytes.has_remaining() {
             let digest = bytes.try_get_u128().ok()?.to_be_bytes();
             let json = take_counted(bytes, 1)??;
-            body = Some(Body::from_parts(digest, json, [take_counted(bytes, 1)?, take_counted(bytes, 1)?]));
+            let bare = Body::from_parts(digest, json, [take_counted(bytes, 1)?, take_counted(bytes, 1)?]);
+            body = Some(match take_counted(bytes, 1)? {
+                Some(head) => bare.with_head(Head::decode(&head)?),
+                None => bare,
+            });
         }
-        Some(Self { checked, ..Self::new(body, stamp, dependencies, loaded_at, life) })
+        let basis = Basis { dependencies, checks: Vec::new(), reuse };
+        Some(Self {
+            checked,
+            checks: (ids, OnceLock::new()),
+            ..Self::new(body, stamp, basis, loaded_at, life)
+        })
     }
 }
 
@@ -169,14 +208,19 @@ mod tests {
             form(),
         )
             .prop_map(|(stamp, reads, json, gzip, brotli)| {
-                let body = json.map(|json| Body::from_parts([9; 16], json, [gzip, brotli]));
+                let head = Head::decode(b"\x01\x94\na:b:c\na:").unwrap();
+                let body = json.map(|json| Body::from_parts([9; 16], json, [gzip, brotli]).with_head(head));
                 Entry::new(
                     body,
                     stamp,
-                    reads
-                        .into_iter()
-                        .map(|(table, mask, tags)| Dependency { table, mask, tags: tags.map(Into::into) })
-                        .collect(),
+                    Basis {
+                        dependencies: reads
+                            .into_iter()
+                            .map(|(table, mask, tags)| Dependency { table, mask, tags: tags.map(Into::into) })
+                            .collect(),
+                        checks: vec![Arc::new(SchemaCheck::new(Default::default(), Default::default()))],
+                        reuse: Reuse::Timed,
+                    },
                     Moment(5),
                     Duration::from_secs(3),
                 )

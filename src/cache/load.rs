@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::entry::Entry;
 use super::key::EntryKey;
 use super::rules::Rules;
-use super::source::{Load, Source, SourceError};
+use super::source::{Load, Loaded, Reuse, Source, SourceError};
 use super::tiers::Tiers;
 use crate::body::Encoding;
 use crate::clock::Moment;
@@ -21,10 +21,7 @@ pub struct Start {
     pub at: Moment,
 }
 
-pub struct LoadResult {
-    pub entry: Result<Arc<Entry>, SourceError>,
-    pub may_be_kept: bool,
-}
+pub type LoadResult = Result<Arc<Entry>, SourceError>;
 
 /// Everything that is needed to load and keep one key's entry.
 #[derive(Clone)]
@@ -44,21 +41,12 @@ impl KeyLoader {
         let starting = || *start.lock() = Some(Start { stamp: rules.epoch.position(), at: Moment::now() });
         let loaded =
             self.source.load(Load { asked, encoding: self.encoding, is_audit, starting: &starting }).await;
-        LoadResult {
-            may_be_kept: loaded.as_ref().is_ok_and(|loaded| loaded.may_be_kept),
-            entry: loaded.map(|loaded| {
-                let Start { stamp, at } = start.lock().expect("a source says when it starts");
-                // The jitter keeps entries that were loaded together from expiring together.
-                let longest = if rules.is_timed { self.ttl.min(rules.bound) } else { self.ttl };
-                Arc::new(Entry::new(
-                    loaded.body,
-                    stamp,
-                    loaded.dependencies,
-                    at,
-                    longest.mul_f64(1.0 - fastrand::f64() / 5.0),
-                ))
-            }),
-        }
+        let Loaded { body, basis } = loaded?;
+        let Start { stamp, at } = start.lock().expect("a source says when it starts");
+        let bound = (rules.is_timed || basis.reuse == Reuse::Timed).then_some(rules.bound);
+        let longest = bound.into_iter().chain(rules.longest_life).fold(self.ttl, Duration::min);
+        // The jitter keeps entries that were loaded together from expiring together.
+        Ok(Arc::new(Entry::new(body, stamp, basis, at, longest.mul_f64(1.0 - fastrand::f64() / 5.0))))
     }
 
     /// Puts the entry in memory. The future, if there is one, stores it in Redis.

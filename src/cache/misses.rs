@@ -1,33 +1,37 @@
 //! Counts one route's misses by their cause.
 
-use prometheus::IntCounter;
+use prometheus::{IntCounter, IntCounterVec};
 
-use crate::changes::Changed;
+use crate::changes::{Changed, Epoch};
 use crate::metrics::Metrics;
 
 pub struct Misses {
     absent: IntCounter,
     expired: IntCounter,
-    /// By the table's id in the log.
-    changed: Vec<(i32, IntCounter)>,
+    route: String,
+    all: IntCounterVec,
 }
 
 impl Misses {
-    pub fn new<'a>(metrics: &Metrics, route: &str, tables: impl Iterator<Item = (i32, &'a str)>) -> Self {
-        let counter = |cause: &str, table: &str| metrics.misses.with_label_values(&[route, cause, table]);
-        let changed = tables.map(|(id, name)| (id, counter("changed", name))).collect();
-        Self { absent: counter("absent", ""), expired: counter("expired", ""), changed }
+    pub fn new(metrics: &Metrics, route: &str) -> Self {
+        let [absent, expired] =
+            ["absent", "expired"].map(|cause| metrics.misses.with_label_values(&[route, cause, ""]));
+        Self { absent, expired, route: route.to_owned(), all: metrics.misses.clone() }
+    }
+
+    /// Asking for it creates the series at zero, so that its first miss shows as an increase.
+    pub fn by_table(&self, table: &str) -> IntCounter {
+        self.all.with_label_values(&[&*self.route, "changed", table])
     }
 
     /// `copy` is there if a tier had an entry, and says what changed it, if anything did.
-    pub(super) fn count(&self, copy: Option<Option<Changed>>) {
-        let by_table =
-            |id: i32| self.changed.iter().find(|(table, _)| *table == id).map(|(_, counter)| counter);
+    pub(super) fn count(&self, copy: Option<Option<Changed>>, epoch: &Epoch) {
         match copy {
-            None => &self.absent,
-            Some(Some(Changed::Table(id))) => by_table(id).unwrap_or(&self.expired),
-            Some(_) => &self.expired,
+            None => self.absent.inc(),
+            Some(Some(Changed::Table(id))) if let Some(table) = epoch.table_name(id) => {
+                self.by_table(&table).inc()
+            }
+            Some(_) => self.expired.inc(),
         }
-        .inc();
     }
 }

@@ -16,17 +16,19 @@ mod source;
 #[cfg(test)]
 mod tests;
 mod tiers;
+mod unshared;
 
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::decision::{Bypass, Outcome, Tier};
+pub use self::entry::LARGEST_BODY;
 pub use self::key::KeySpace;
 pub use self::misses::Misses;
 pub use self::read::Request;
 pub use self::rules::{Rules, Trust};
-pub use self::source::{ErrorKind, Load, Loaded, Source, SourceError};
+pub use self::source::{Basis, ErrorKind, Load, Loaded, Reuse, Source, SourceError};
 use self::{load::KeyLoader, memory::Memory, sharing::SharedLoad, slots::Slots, tiers::Tiers};
 use crate::activity::Activity;
 use crate::changes::Feed;

@@ -177,12 +177,17 @@ impl<'a> Read<'a> {
                         .and_then(Result::ok)
                         .flatten()
                         .or_else(|| tiers.memory.get(&key));
-                    self.rules.misses.count(outdated.map(|entry| self.rules.change_to(&entry)));
+                    self.rules
+                        .misses
+                        .count(outdated.map(|entry| self.rules.change_to(&entry)), &self.rules.epoch);
                     (Need { arrived, since: Some(self.since()), keeps: true }, outcome)
                 }
                 Step::LoadAnew(outcome) => (Need { arrived, since: None, keeps: false }, outcome),
             };
             match share_load(loader, slot.get_or_insert_with(|| loads.hold(key)), need).await {
+                Ok(entry) if need.keeps && !entry.may_be_kept() => {
+                    return Ok((entry, Outcome::Bypass(Bypass::Unwatched)));
+                }
                 Ok(entry) => return Ok((entry, outcome)),
                 Err(error) if self.allows_last_copy(&error) => self.outage = Some(error),
                 Err(error) => return Err(error),

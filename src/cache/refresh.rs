@@ -48,7 +48,7 @@ impl Cache {
                 let slot = self.loads.hold(loader.key);
                 actix::spawn(refresh(loader, slot));
             }
-        } else if !rules.is_timed
+        } else if !rules.is_timed(entry)
             && now.since(entry.loaded_at) > self.audit_interval
             && self.next_audit.take_turn(now, self.audit_interval)
             && let Some(loader) = loader()

@@ -7,6 +7,8 @@ use std::time::Duration;
 use super::entry::Entry;
 use super::key::KeySpace;
 use super::misses::Misses;
+use super::source::Reuse;
+use super::unshared::Unshared;
 use crate::changes::{Changed, Dependency, Epoch, SchemaCheck};
 use crate::clock::Moment;
 use crate::compare::Leeway;
@@ -40,8 +42,10 @@ pub struct Rules {
     pub epoch: Arc<Epoch>,
     /// Entries stamped before this are stale whatever the marks say.
     pub floor: i64,
-    /// All that any of its entries can depend on.
-    pub tables: Arc<[Dependency]>,
+    /// All that any of its entries can depend on, if that is known beforehand.
+    pub tables: Option<Arc<[Dependency]>>,
+    /// The keys whose last answers could serve only one request.
+    pub unshared: Unshared,
     pub misses: Misses,
     /// False while a trigger or the log is missing. Loads are then shared, and not kept.
     pub is_logged: bool,
@@ -49,6 +53,8 @@ pub struct Rules {
     pub bound: Duration,
     /// Whether something that it reads cannot be watched, so that an entry's age is bounded too.
     pub is_timed: bool,
+    /// The bound on what its source may read out of sight.
+    pub longest_life: Option<Duration>,
     /// How long after it was last known to be good an entry may serve while the source is unreachable.
     pub stale_if_error: Duration,
     pub leeway: Leeway,
@@ -67,7 +73,10 @@ impl Rules {
     }
 
     pub(super) fn change_to(&self, entry: &Entry) -> Option<Changed> {
-        if entry.stamp < self.floor || entry.loaded_at <= self.epoch.distrusted_at().max(self.trust.since) {
+        if entry.stamp < self.floor
+            || entry.loaded_at <= self.epoch.distrusted_at().max(self.trust.since)
+            || !entry.do_checks_hold(&self.epoch)
+        {
             return Some(Changed::Unknown);
         }
         let known = entry.checked.load(Relaxed);
@@ -80,17 +89,24 @@ impl Rules {
     }
 
     pub(super) fn has_no_table_changed(&self, since: i64) -> bool {
-        self.epoch.unchanged_until(&self.tables, since).is_ok()
+        self.tables.as_ref().is_some_and(|tables| self.epoch.unchanged_until(tables, since).is_ok())
+    }
+
+    pub(super) fn is_timed(&self, entry: &Entry) -> bool {
+        self.is_timed || entry.reuse == Reuse::Timed
     }
 
     /// Whether the entry reflects every commit before `since`. The feed must have seen that moment.
     pub(super) fn is_fresh(&self, entry: &Entry, since: Moment, now: Moment) -> bool {
-        now < entry.expires_at() && (!self.is_timed || entry.loaded_at >= since) && self.is_unchanged(entry)
+        now < entry.expires_at()
+            && (!self.is_timed(entry) || entry.loaded_at >= since)
+            && self.is_unchanged(entry)
     }
 
     /// Whether the entry may stand in for an unreachable source. `seen` is when the feed last polled.
     pub(super) fn may_serve_stale(&self, entry: &Entry, seen: Moment, now: Moment) -> bool {
-        let good_until = if self.is_timed { entry.loaded_at + self.bound } else { seen };
+        let good_until = if self.is_timed(entry) { entry.loaded_at + self.bound } else { seen };
+        let good_until = self.longest_life.map_or(good_until, |life| good_until.min(entry.loaded_at + life));
         now.since(good_until) <= self.stale_if_error && self.is_unchanged(entry)
     }
 }

@@ -7,11 +7,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, SetOnce};
 
-use super::entry::Entry;
 use super::load::{KeyLoader, LoadResult, Start};
 use super::rules::Rules;
 use super::slots::Slot;
-use super::source::{ErrorKind, SourceError};
+use super::source::{ErrorKind, Reuse};
 use crate::changes::Dependency;
 use crate::clock::{AtomicMoment, Moment};
 
@@ -57,8 +56,9 @@ impl SharedLoad {
     async fn run(self: Arc<Self>, loader: KeyLoader, _slot: Slot<Arc<Self>>) {
         let _waiters = ReleaseOnDrop(&self);
         let result = loader.load(self.asked, false, &self.start).await;
-        let kept =
-            result.entry.as_ref().ok().filter(|_| result.may_be_kept && self.is_to_be_kept.load(SeqCst));
+        let entry = result.as_ref().ok();
+        entry.inspect(|entry| loader.rules.unshared.note(loader.key, entry.reuse == Reuse::Never));
+        let kept = entry.filter(|entry| entry.may_be_kept() && self.is_to_be_kept.load(SeqCst));
         let storing = kept.and_then(|entry| loader.keep(entry));
         let _ = self.result.set(result);
         if let Some(storing) = storing {
@@ -72,7 +72,7 @@ struct ReleaseOnDrop<'a>(&'a SharedLoad);
 
 impl Drop for ReleaseOnDrop<'_> {
     fn drop(&mut self) {
-        let _ = self.0.result.set(LoadResult { entry: Err(ErrorKind::Failed.into()), may_be_kept: false });
+        let _ = self.0.result.set(Err(ErrorKind::Failed.into()));
         self.0.stored_at.set(Moment::now());
     }
 }
@@ -115,12 +115,14 @@ impl Judge<'_> {
     }
 
     /// The result of a load that has ended, if it serves.
-    fn take(&self, load: &SharedLoad) -> Option<Result<Arc<Entry>, SourceError>> {
-        let LoadResult { entry, may_be_kept } = load.result.get()?;
+    fn take(&self, load: &SharedLoad) -> Option<LoadResult> {
+        let entry = load.result.get()?;
         let serves = match entry.as_ref().map_err(|error| error.kind) {
-            Ok(_) if !may_be_kept => self.is_new(load),
+            Ok(entry) if entry.reuse == Reuse::Never => false,
+            Ok(entry) if entry.reuse == Reuse::Shared => self.is_new(load),
             Ok(entry) => {
-                self.is_sure_of(load)
+                self.is_new(load)
+                    || entry.reuse == Reuse::Kept && self.is_sure_of(load)
                     || self
                         .need
                         .since
@@ -137,18 +139,16 @@ impl Judge<'_> {
 
 /// Joins the key's load, or starts one. Requests that cannot be sure of the running load wait for it
 /// a little, and then share the next.
-pub async fn share_load(
-    loader: &KeyLoader,
-    slot: &Slot<Arc<SharedLoad>>,
-    need: Need,
-) -> Result<Arc<Entry>, SourceError> {
+pub async fn share_load(loader: &KeyLoader, slot: &Slot<Arc<SharedLoad>>, need: Need) -> LoadResult {
     let judge = Judge { need, rules: &loader.rules, position: loader.rules.epoch.position() };
     let timeout = loader.source.timeout();
     let delay = LONGEST_DELAY.min(timeout / 10);
     let (deadline, next_due) = (need.arrived + timeout + GRACE, Moment::now() + delay);
     let mut earlier: Option<Arc<SharedLoad>> = None;
     loop {
+        let is_unshared = loader.rules.unshared.has(&loader.key);
         let will_do = |load: &Arc<SharedLoad>| match load.result.get() {
+            _ if is_unshared => false,
             Some(_) => load.stored_at.get() >= need.arrived && judge.take(load).is_some(),
             None => judge.has_hope_of(load) || Moment::now() < next_due,
         };
@@ -157,6 +157,7 @@ pub async fn share_load(
         if is_ours {
             actix::spawn(load.clone().run(loader.clone(), slot.clone()));
         }
+        let ours = |load: &Arc<SharedLoad>| load.result.get().filter(|_| is_ours).cloned();
         let either_ends = async {
             let Some(earlier) = &earlier else { return load.result.wait().await };
             tokio::select! { ours = load.result.wait() => ours, theirs = earlier.result.wait() => theirs }
@@ -167,7 +168,16 @@ pub async fn share_load(
             let expected = load.expected.get_or_init(|| loader.source.expected_dependencies());
             (Moment::now() + delay).limit(expected).await;
         }
-        if let Some(result) = judge.take(&load).or_else(|| judge.take(earlier.as_deref()?)) {
+        if is_ours
+            && earlier
+                .as_ref()
+                .is_some_and(|earlier| earlier.result.initialized() && judge.take(earlier).is_none())
+        {
+            deadline.limit(load.result.wait()).await;
+        }
+        if let Some(result) =
+            ours(&load).or_else(|| judge.take(&load)).or_else(|| judge.take(earlier.as_deref()?))
+        {
             return result;
         } else if Moment::now() >= deadline {
             return Err(ErrorKind::Timeout.into());

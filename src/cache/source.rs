@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 
 use crate::body::{Body, Encoding};
-use crate::changes::Dependency;
+use crate::changes::{Dependency, SchemaCheck};
 use crate::clock::Moment;
 
 /// Produces one key's value. It does its own queueing, and keeps its own deadline.
@@ -40,9 +40,29 @@ pub struct Load<'a> {
 pub struct Loaded {
     /// `None` when there is no such thing, which is cached too.
     pub body: Option<Body>,
+    pub basis: Basis,
+}
+
+/// What an answer depends on, and so how it may be used.
+#[derive(Clone, Default)]
+pub struct Basis {
     pub dependencies: Arc<[Dependency]>,
-    /// False if the feed does not follow the changes to what was read.
-    pub may_be_kept: bool,
+    /// For a source whose statements are known only after it has run.
+    pub checks: Vec<Arc<SchemaCheck>>,
+    pub reuse: Reuse,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub enum Reuse {
+    /// Until what it depends on changes.
+    #[default]
+    Kept,
+    /// And no longer than its route's bound.
+    Timed,
+    /// The feed does not follow all that it read, so it serves only the requests that arrived before it began.
+    Shared,
+    /// It serves only the request that loaded it.
+    Never,
 }
 
 #[derive(Clone, Debug)]

@@ -40,6 +40,7 @@ impl Handler<Command> for Polls {
 struct Counting {
     endings: RefCell<Vec<Option<oneshot::Sender<ErrorKind>>>>,
     has_no_room: Cell<bool>,
+    reuse: Cell<Reuse>,
 }
 
 impl Source for Counting {
@@ -53,11 +54,8 @@ impl Source for Counting {
                 return Err(kind.into());
             }
             let body = Body::ready(Some(number.to_string().into()), load.encoding).await;
-            Ok(Loaded {
-                body,
-                dependencies: [Dependency { table: TABLE, mask: 1, tags: Some([TAG].into()) }].into(),
-                may_be_kept: true,
-            })
+            let dependencies = [Dependency { table: TABLE, mask: 1, tags: Some([TAG].into()) }].into();
+            Ok(Loaded { body, basis: Basis { dependencies, checks: Vec::new(), reuse: self.reuse.get() } })
         })
     }
 
@@ -95,8 +93,10 @@ fn on_stage(is_logged: bool, story: impl AsyncFnOnce(Stage)) {
             schema,
             epoch,
             floor: 0,
-            tables: [Dependency { table: TABLE, mask: 1, tags: None }].into(),
-            misses: Misses::new(&metrics, "", [].into_iter()),
+            tables: Some([Dependency { table: TABLE, mask: 1, tags: None }].into()),
+            unshared: Default::default(),
+            longest_life: None,
+            misses: Misses::new(&metrics, ""),
             is_logged,
             bound: Duration::from_secs(60),
             is_timed: false,
@@ -128,7 +128,7 @@ impl Stage {
             actix::spawn(async move {
                 let (entry, outcome) =
                     cache.read(&rules, &request, source).await.map_err(|error| error.kind)?;
-                Ok((String::from_utf8_lossy(&entry.body.as_ref().unwrap().json()).into(), outcome))
+                Ok((String::from_utf8_lossy(&entry.body.as_ref().unwrap().plain()).into(), outcome))
             })
         };
         let readings = (0..count).map(read).collect();

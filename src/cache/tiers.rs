@@ -60,7 +60,7 @@ impl Tiers {
         entry: &Arc<Entry>,
         past_expiry: Duration,
     ) -> Option<impl Future<Output = ()> + use<>> {
-        if !entry.can_be_kept() {
+        if !entry.is_small_enough() {
             return None;
         }
         let link = match self.with_link(&key, Arc::clone) {

@@ -274,7 +274,7 @@ mod tests {
         System::new().block_on(async {
             let metrics = Arc::new(Metrics::new());
             let database =
-                Arc::new(Database::new(&crate::Settings::new(server.url()), metrics.clone()).unwrap());
+                Arc::new(Database::new(&crate::Settings::new(server.url()), false, metrics.clone()).unwrap());
             let (arbiter, (sender, started)) = (Arbiter::new(), tokio::sync::oneshot::channel());
             arbiter.spawn_fn(|| {
                 drop(sender.send(start_feed(database.connector.clone(), database, Arc::default(), metrics)))

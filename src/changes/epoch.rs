@@ -1,10 +1,13 @@
 //! One unbroken stretch of a database's change log, and what has changed in it.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
 
 use parking_lot::RwLock;
 
 use super::marks::{Change, Dependency, Marks};
+use super::schema::SchemaCheck;
 use crate::clock::{AtomicMoment, Moment};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -71,6 +74,9 @@ pub struct Epoch {
     floor: AtomicI64,
     distrusted_at: AtomicMoment,
     marks: RwLock<Marks>,
+    table_names: RwLock<HashMap<i32, String>>,
+    /// Those that entries may name, by their ids.
+    checks: RwLock<HashMap<u128, Weak<SchemaCheck>>>,
 }
 
 impl Epoch {
@@ -85,6 +91,8 @@ impl Epoch {
             floor: AtomicI64::new(0),
             distrusted_at: AtomicMoment::new(Moment::EARLIEST),
             marks: RwLock::default(),
+            table_names: RwLock::default(),
+            checks: RwLock::default(),
         }
     }
 
@@ -105,6 +113,25 @@ impl Epoch {
             changes.by_ref().take(1024).for_each(|change| marks.note(position, change));
         }
         self.position.store(position, SeqCst);
+    }
+
+    pub fn name_tables(&self, names: impl Iterator<Item = (i32, String)>) {
+        self.table_names.write().extend(names);
+    }
+
+    pub fn table_name(&self, id: i32) -> Option<String> {
+        self.table_names.read().get(&id).cloned()
+    }
+
+    /// Lets entries that name these checks be judged, for as long as the checks live.
+    pub fn add_checks<'a>(&self, new: impl Iterator<Item = &'a Arc<SchemaCheck>>) {
+        let mut checks = self.checks.write();
+        checks.retain(|_, check| check.strong_count() > 0);
+        checks.extend(new.map(|check| (check.id, Arc::downgrade(check))));
+    }
+
+    pub fn check(&self, id: u128) -> Option<Arc<SchemaCheck>> {
+        self.checks.read().get(&id)?.upgrade()
     }
 
     pub(super) fn end(&self) {

@@ -132,8 +132,13 @@ impl Feed {
             (now + wait_for_others).limit(poll_of_others).await;
         }
         if !self.catch_up(now, now).await {
-            self.must_see.advance(now);
+            self.note_own_write();
         }
+    }
+
+    /// The same with no wait: every later read waits for a poll instead.
+    pub fn note_own_write(&self) {
+        self.must_see.advance(Moment::now());
     }
 
     pub fn seen(&self) -> Moment {

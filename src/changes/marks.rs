@@ -29,6 +29,16 @@ pub struct Dependency {
     pub tags: Option<Box<[i64]>>,
 }
 
+impl Dependency {
+    pub fn new(table: i32, mask: i64, mut tags: Option<Vec<i64>>) -> Self {
+        if let Some(tags) = &mut tags {
+            tags.sort_unstable();
+            tags.dedup();
+        }
+        Self { table, mask, tags: tags.map(Into::into) }
+    }
+}
+
 /// The changes of one table to one set of columns.
 struct MaskMarks {
     mask: i64,

@@ -116,6 +116,8 @@ impl Versions {
 /// Says whether a route's objects are still as they were when the route was inspected.
 /// Once broken, it stays broken.
 pub struct SchemaCheck {
+    /// The same on every instance that finds the same objects in the same state.
+    pub id: u128,
     pub(super) objects: Objects,
     versions: Versions,
     holds: AtomicBool,
@@ -125,7 +127,9 @@ pub struct SchemaCheck {
 impl SchemaCheck {
     /// It holds once it has been registered with the feed, and a poll has checked it.
     pub fn new(objects: Objects, versions: Versions) -> Self {
-        Self { objects, versions, holds: false.into(), broken_at: AtomicMoment::new(Moment::LATEST) }
+        let digest = blake3::hash(&serde_json::to_vec(&versions).expect("they are plain data"));
+        let id = u128::from_le_bytes(*digest.as_bytes().first_chunk().expect("it has 32 bytes"));
+        Self { id, objects, versions, holds: false.into(), broken_at: AtomicMoment::new(Moment::LATEST) }
     }
 
     /// As of the last poll.

@@ -11,7 +11,7 @@ use crate::changes::{LogState, installed_version};
 use crate::endpoint::{Caching, Definition, needed_triggers};
 use crate::inspect::{Declaration, Inspection, inspect};
 use crate::install::{self, Installation};
-use crate::postgres::Connector;
+use crate::postgres::{Connector, Session};
 use crate::routes::{Diagnostics, Roles, RouteFile, read_folder, verify};
 use crate::settings::given;
 
@@ -28,7 +28,7 @@ pub struct Connection {
 pub struct Target {
     /// The folder of route files
     #[arg(long, env = "LARDER_ROUTES", value_name = "DIR")]
-    pub routes: PathBuf,
+    pub routes: Option<PathBuf>,
 
     /// The role that `serve` connects as, if it is another one. Routes are read as that role
     #[arg(long)]
@@ -41,7 +41,24 @@ pub struct Target {
     pub connection: Connection,
 }
 
+/// What to install beside what the routes need.
+#[derive(Args, Default)]
+pub struct Extent {
+    /// Also watch every table of this schema, for statements that are known only at run time
+    #[arg(long, value_name = "NAME")]
+    pub schema: Vec<String>,
+
+    /// The same for one table
+    #[arg(long, value_name = "NAME")]
+    pub table: Vec<String>,
+
+    /// Also narrow or drop triggers to what these routes and flags need
+    #[arg(long)]
+    pub prune: bool,
+}
+
 #[derive(Args)]
+#[command(mut_arg("routes", |routes| routes.required(true)))]
 pub struct CheckOptions {
     #[command(flatten)]
     target: Target,
@@ -52,6 +69,7 @@ pub struct CheckOptions {
 }
 
 #[derive(Args)]
+#[command(mut_arg("routes", |routes| routes.required_unless_present_any(["schema", "table"])))]
 pub struct InstallOptions {
     #[command(flatten)]
     target: Target,
@@ -60,14 +78,17 @@ pub struct InstallOptions {
     #[arg(long)]
     print: bool,
 
-    /// Also narrow or drop triggers to what these routes need
-    #[arg(long)]
-    prune: bool,
+    #[command(flatten)]
+    extent: Extent,
 }
 
 type Checked = Vec<(Rc<RouteFile>, Definition, Inspection)>;
 
 impl Connection {
+    async fn session(&self) -> Result<Session> {
+        self.connector()?.session(None).await.context(UNREACHABLE)
+    }
+
     fn connector(&self) -> Result<Connector> {
         Connector::new("DATABASE_URL", given(&self.database_url))
     }
@@ -76,7 +97,7 @@ impl Connection {
 impl Target {
     /// The routes that are sound, and what is wrong with the others.
     async fn inspect(&self) -> Result<(Checked, Diagnostics)> {
-        let (files, mut diagnostics) = read_folder(&self.routes);
+        let (files, mut diagnostics) = self.routes.as_deref().map(read_folder).unwrap_or_default();
         let define =
             |file: Rc<RouteFile>| file.definitions(&self.roles).into_iter().map(move |it| (file.clone(), it));
         let (files, definitions): (Vec<_>, Vec<Definition>) =
@@ -102,20 +123,31 @@ impl Target {
         Ok((checked, diagnostics))
     }
 
-    /// What the routes need.
-    async fn installation(&self, prunes: bool) -> Result<Installation<'_>> {
+    async fn installation(
+        &self,
+        session: &Session,
+        Extent { schema, table, prune }: &Extent,
+    ) -> Result<Installation<'_>> {
         let (checked, diagnostics) = self.inspect().await?;
         ensure!(diagnostics.is_empty(), diagnostics);
-        let mut installation = Installation::new(self.role.as_deref(), prunes);
+        ensure!(
+            !prune
+                || !schema.is_empty()
+                || !table.is_empty()
+                || checked.iter().all(|(_, it, _)| it.policy.upstream.is_none()),
+            "--prune would drop the triggers that the app's answers need; also give --schema or --table"
+        );
+        let mut installation = Installation::new(self.role.as_deref(), *prune);
+        installation.extend(install::triggers_for_any_statement(session, schema, table).await?);
         installation.extend(
             checked.iter().flat_map(|(_, definition, inspection)| needed_triggers(definition, inspection)),
         );
         Ok(installation)
     }
 
-    pub async fn install(&self, prunes: bool) -> Result<()> {
-        let installation = self.installation(prunes).await?;
-        let session = self.connection.connector()?.session(None).await.context(UNREACHABLE)?;
+    pub async fn install(&self, extent: &Extent) -> Result<()> {
+        let session = self.connection.session().await?;
+        let installation = self.installation(&session, extent).await?;
         Ok(installation
             .run(&session)
             .await?
@@ -126,24 +158,16 @@ impl Target {
     /// Prints how each route is cached, and returns how many ask to be and are not.
     async fn report(&self) -> Result<usize> {
         let (checked, diagnostics) = self.inspect().await?;
-        let session = self.connection.connector()?.session(None).await.context(UNREACHABLE)?;
+        let session = self.connection.session().await?;
         let log = LogState::of_version(installed_version(&session, self.role.as_deref()).await?);
         let mut uncached = 0;
         for (file, definition, inspection) in &checked {
             let caching = Caching::new(definition, inspection, log);
             uncached += usize::from(matches!(caching, Caching::Unlogged(_) | Caching::Unwatchable { .. }));
-            let reason = match (&caching, definition.is_read(), definition.policy.cache) {
-                (Caching::Off, false, _) => ": it is not a GET",
-                (Caching::Off, _, None) if !definition.policy.is_public => {
-                    ": it needs a token, and has no `@cache on`"
-                }
-                (Caching::Off, _, Some(false)) => ": it has `@cache off`",
-                (Caching::Off, ..) => ": it is not a query with columns",
-                _ => "",
-            };
+            let explained = caching.explain(definition);
             writeln!(
                 stdout(),
-                "{} {}  ({})\n    {caching}{reason}",
+                "{} {}  ({})\n    {explained}",
                 file.method,
                 file.path,
                 file.audience(definition)
@@ -157,9 +181,7 @@ impl Target {
                     writeln!(stdout(), "        any row for now: run `larder install`")?;
                 }
             }
-            if inspection.has_row_security
-                && definition.policy.fresh_within.is_some_and(|bound| !bound.is_zero())
-            {
+            if inspection.has_row_security && definition.policy.allows_age() {
                 writeln!(
                     stdout(),
                     "    note: with @fresh-within, access that a policy ends can last that much longer"
@@ -178,16 +200,20 @@ pub async fn check(CheckOptions { target, strict }: CheckOptions) -> Result<()> 
     Ok(())
 }
 
-pub async fn install(InstallOptions { target, print, prune }: InstallOptions) -> Result<()> {
+pub async fn install(InstallOptions { target, print, extent }: InstallOptions) -> Result<()> {
     if print {
-        return Ok(write!(stdout(), "{}", target.installation(prune).await?.script())?);
+        return Ok(write!(
+            stdout(),
+            "{}",
+            target.installation(&target.connection.session().await?, &extent).await?.script()
+        )?);
     }
-    target.install(prune).await?;
+    target.install(&extent).await?;
     target.report().await.map(drop)
 }
 
 pub async fn uninstall(connection: Connection) -> Result<()> {
-    let session = connection.connector()?.session(None).await.context(UNREACHABLE)?;
+    let session = connection.session().await?;
     install::uninstall(&session).await?;
     Ok(writeln!(stdout(), "The triggers and the larder schema are gone.")?)
 }

@@ -1,6 +1,7 @@
 //! `larder dev`.
 
 use std::fs;
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -11,11 +12,11 @@ use serde_json::value::to_raw_value;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::database::{Connection, Target};
+use super::database::{Connection, Extent, Target};
 use super::project;
 use super::serve::report_reload;
 use super::signals::Signals;
-use crate::local::{Postgres, Redis};
+use crate::local::{Postgres, Process, Redis, Signal, free_port};
 use crate::routes::fingerprint;
 use crate::server::{Listeners, Running, ServerSettings, Service, sign};
 use crate::settings::given;
@@ -34,9 +35,13 @@ pub struct Options {
 
     #[command(flatten)]
     settings: ServerSettings,
+
+    /// An app to start as the upstream. It is given DATABASE_URL, PORT, LARDER_UPSTREAM_KEY and LARDER_JWT_SECRET
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<String>,
 }
 
-pub async fn run(Options { dir, data, mut settings }: Options) -> Result<()> {
+pub async fn run(Options { dir, data, mut settings, command }: Options) -> Result<()> {
     // First, so that no signal ends this process while its servers run on.
     let mut signals = Signals::new()?;
     let listeners = Listeners::bind(&settings)?;
@@ -62,30 +67,35 @@ pub async fn run(Options { dir, data, mut settings }: Options) -> Result<()> {
     (settings.cache.database_url, settings.cache.redis_url) = (Some(postgres.url()), Some(redis.url()));
     settings.cache.feed_url = None;
     if given(&settings.tokens.jwt_secret).is_none() {
-        settings.tokens.jwt_secret = Some(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?));
+        settings.tokens.jwt_secret = Some(secret()?);
     }
+    let log = data.join("app.log");
+    let app = command.split_first().map(|command| start_app(command, &mut settings, &log)).transpose()?;
+    let mut extent = Extent::default();
+    extent.schema.extend(given(&settings.app.upstream).map(|_| "public".to_owned()));
 
     let service = Service::start(&settings).await?;
     let target = Target {
-        routes,
+        routes: Some(routes.clone()),
         role: None,
         roles: settings.roles.clone(),
         connection: Connection { database_url: Some(postgres.url()) },
     };
     let load = async || {
-        target.install(false).await?;
-        service.load_routes(service.read_routes(&target.routes)?).await
+        target.install(&extent).await?;
+        service.load_routes(service.read_routes(&routes)?).await
     };
-    let mut saved = fingerprint(&target.routes);
+    let mut saved = fingerprint(&routes);
     load().await?;
     let running = listeners.serve(service, &settings)?;
     let token = sign(&settings.tokens, [("sub".to_owned(), to_raw_value("1")?)].into(), TOKEN_LIFE)?;
     print_welcome(service, &running, &token, &postgres, &redis);
+    app.as_ref().inspect(|_| println!("The app's log: {}\n", log.display()));
 
     let reload_on_save = async {
         loop {
             sleep(SAVE_CHECK).await;
-            if std::mem::replace(&mut saved, fingerprint(&target.routes)) != saved {
+            if std::mem::replace(&mut saved, fingerprint(&routes)) != saved {
                 report_reload(load().await);
             }
         }
@@ -99,6 +109,32 @@ pub async fn run(Options { dir, data, mut settings }: Options) -> Result<()> {
     // Otherwise the feed would report the end of its own Postgres.
     super::logging::silence();
     Ok(())
+}
+
+fn secret() -> Result<String> {
+    Ok(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?))
+}
+
+/// Starts the app on a port of its own, and points the settings at it.
+fn start_app(
+    (program, arguments): (&String, &[String]),
+    settings: &mut ServerSettings,
+    log: &Path,
+) -> Result<Process> {
+    let (port, key) = (free_port()?, secret()?);
+    let mut command = Command::new(program);
+    command.args(arguments).env("PORT", port.to_string()).env("LARDER_UPSTREAM_KEY", &key);
+    for (name, value) in
+        [("DATABASE_URL", &settings.cache.database_url), ("LARDER_JWT_SECRET", &settings.tokens.jwt_secret)]
+    {
+        command.env(name, value.as_deref().unwrap_or_default());
+    }
+    let mut app = Process::spawn(&mut command, log, Signal::SIGTERM)?;
+    app.wait_until(|_| TcpStream::connect(("127.0.0.1", port)).is_ok())
+        .context("the app must listen on 127.0.0.1:$PORT")?;
+    (settings.app.upstream, settings.app.upstream_key) =
+        (Some(format!("http://127.0.0.1:{port}")), Some(key));
+    Ok(app)
 }
 
 /// Creates a folder that git ignores.
@@ -170,9 +206,9 @@ fn print_welcome(service: &Service, running: &Running, token: &str, postgres: &P
         examples.push(format!(
             "-X PATCH {url}/v1/kitchens/7/menu/71 {authorization} -d '{{\"price_cents\": 1550}}'"
         ));
-        examples.push(format!(
+        examples.extend(definitions().any(|definition| definition.pattern == "/v1/orders").then(|| format!(
             "{url}/v1/orders {authorization} \\\n    -d '{{\"request_id\": \"first\", \"kitchen_id\": 7, \"items\": [{{\"item_id\": 71, \"quantity\": 2}}]}}'"
-        ));
+        )));
     } else {
         for read in definitions()
             .filter(|it| it.is_read() && (it.policy.is_public || !it.policy.has_optional_token))

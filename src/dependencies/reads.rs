@@ -88,7 +88,12 @@ pub fn derive(
             tags: tags.clone(),
             lacks_a_key: tags.is_none() && !keys.is_empty(),
         });
-        let trigger = Trigger { table: table.full_name.clone(), keys, columns: columns[index].clone() };
+        let trigger = Trigger {
+            table: table.full_name.clone(),
+            keys,
+            keys_on_indexes: false,
+            columns: columns[index].clone(),
+        };
         let read = Read { table: table.name.clone(), rows, advice, trigger, watched };
         let rows_of = |read: &Read| read.watched.as_ref().map(|it| (it.id, it.tags.clone())).ok();
         match reads
@@ -106,6 +111,11 @@ impl Derived {
     /// The tables in the log, each with the SQL for its tags.
     pub fn watched(&self) -> impl Iterator<Item = (&Read, &Watched)> {
         self.reads.iter().filter_map(|read| Some((read, read.watched.as_ref().ok()?)))
+    }
+
+    /// The name behind the id of each of those.
+    pub fn names(&self) -> impl Iterator<Item = (i32, String)> {
+        self.watched().map(|(read, watched)| (watched.id, read.table.clone()))
     }
 
     /// A column for each expression for tags, after a comma.

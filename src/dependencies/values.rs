@@ -7,7 +7,7 @@ use super::claims::{is_of_the_request, reads_only_claims};
 use super::graph::Value;
 use super::tree::{self, Node};
 use super::walk::{Walk, variable};
-use crate::postgres::FIRST_USER_OID;
+use crate::postgres::{FIRST_USER_OID, holds_a_date};
 
 pub const SCALAR_SUBLINK: &str = "4";
 const DEFAULT_COLLATION: Oid = 100;
@@ -19,6 +19,7 @@ impl<'a> Walk<'a> {
         let parts = |field: &str| {
             node.list(field).into_iter().map(|part| self.value(level, part)).collect::<Option<Vec<_>>>()
         };
+        let is_own_text = self.levels[level].context.functions.is_empty();
         let is_foreign = self.levels[level].context.has_other_settings;
         if node
             .number("inputcollid")
@@ -27,11 +28,26 @@ impl<'a> Walk<'a> {
             return None;
         }
         match node.kind {
+            // A literal in a recorded statement's own text stands for any value.
+            "CONST"
+                if self.is_recorded
+                    && is_own_text
+                    && !node.is("location", "-1")
+                    && node.number("consttype") != Some(Type::BOOL.oid()) =>
+            {
+                None
+            }
             "CONST" => self.constant(node),
+            "PARAM"
+                if self.is_recorded
+                    && node.number("paramtype").is_some_and(|kind| !self.is_read_alike(kind)) =>
+            {
+                None
+            }
             "PARAM" | "VAR" if let Some((level, argument)) = self.argument(level, node) => {
                 self.value(level, argument)
             }
-            "PARAM" if node.is("paramkind", "0") && self.levels[level].context.functions.is_empty() => {
+            "PARAM" if node.is("paramkind", "0") && is_own_text => {
                 let number: usize = node.number("paramid")?;
                 Some(parameter(number - 1, self.parameters.get(number - 1)?, node.number("paramtype")?))
             }
@@ -89,6 +105,27 @@ impl<'a> Walk<'a> {
                 self.value(level, query.nth("targetList", 1).filter(|_| is_bare)?.child("expr")?)
             }
             _ => None,
+        }
+    }
+
+    /// Whether a value of this type means the same under any settings. A date does if it is written year first.
+    fn is_read_alike(&self, kind: Oid) -> bool {
+        let family = |kind: Oid| self.catalog.family(kind);
+        match (Type::from_oid(kind), self.catalog.types.get(&kind)) {
+            (Some(known), _) => {
+                known == Type::DATE
+                    || !holds_a_date(&known)
+                        && !["interval", "money", "reg"].iter().any(|it| known.name().contains(it))
+            }
+            (None, Some(own)) if own.element != 0 => self.is_read_alike(own.element),
+            (None, Some(own)) => {
+                !own.labels.is_empty()
+                    || own.full_name.as_ref().is_some_and(|it| it.ends_with(".citext"))
+                    || [Type::INT8, Type::TEXT, Type::UUID]
+                        .iter()
+                        .any(|it| family(kind).is_some() && family(it.oid()) == family(kind))
+            }
+            (None, None) => false,
         }
     }
 

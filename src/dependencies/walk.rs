@@ -55,6 +55,7 @@ pub struct Walk<'a> {
     pub catalog: &'a Catalog,
     /// The names of the statement's parameters.
     pub parameters: &'a [String],
+    pub is_recorded: bool,
     pub levels: Vec<Level<'a>>,
     pub occurrences: Vec<Occurrence>,
     /// How many conditions have been bound.
@@ -65,11 +66,19 @@ pub struct Walk<'a> {
     called_anyhow: HashSet<Oid>,
 }
 
-/// `None` if the tree is too large, or not as expected.
-pub fn occurrences(query: &Node, catalog: &Catalog, parameters: &[String]) -> Option<Vec<Occurrence>> {
+/// `None` if the tree is too large, or not as expected. It `is_recorded` if another program ran it.
+pub fn occurrences(
+    query: &Node,
+    catalog: &Catalog,
+    parameters: &[String],
+    is_recorded: bool,
+) -> Option<Vec<Occurrence>> {
     let (levels, occurrences, nested, called_anyhow) = Default::default();
-    let mut walk = Walk { catalog, parameters, levels, occurrences, conditions: 0, nested, called_anyhow };
-    let top = walk.add_level(query, None, Context::default(), "the statement".into());
+    let mut walk =
+        Walk { catalog, parameters, is_recorded, levels, occurrences, conditions: 0, nested, called_anyhow };
+    let context =
+        Context { has_other_settings: is_recorded, has_other_claims: is_recorded, ..Context::default() };
+    let top = walk.add_level(query, None, context, "the statement".into());
     walk.enter(top)?;
     walk.use_outputs(top)?;
     Some(walk.occurrences).filter(|found| found.len() <= MOST_OCCURRENCES)

@@ -57,7 +57,7 @@ fn on_stage(story: impl AsyncFnOnce(Stage)) {
         let mut settings =
             Settings::new(format!("postgres://app:secret@127.0.0.1:{}/postgres", server.port()));
         settings.query_timeout_ms = 600_000;
-        let engine = Engine::start(settings).await.unwrap();
+        let engine = Engine::start(settings, false).await.unwrap();
         let owner = Connector::new("", Some(&server.url())).unwrap().session(None).await.unwrap();
         owner.batch_execute(include_str!("schema.sql")).await.unwrap();
         Installation::new(Some("app"), false).run(&owner).await.unwrap();
@@ -117,7 +117,7 @@ impl Stage {
             .load(load)
             .await
             .unwrap_or_else(|error| panic!("{sql:?}: {error:?}"));
-        Cached { json: loaded.body.unwrap().json(), dependencies: loaded.dependencies, stamp }
+        Cached { json: loaded.body.unwrap().plain(), dependencies: loaded.basis.dependencies, stamp }
     }
 
     /// Checks one entry of each endpoint after each write. Their values change now and then.
@@ -159,7 +159,16 @@ impl Stage {
                     (false, false) => tally.changed += 1,
                     (true, false) => {
                         let sql = endpoints[index].definition().declaration.sql.as_ref().unwrap();
-                        tally.missed.push(format!("{sql}\nwith {:?}\nafter {write}", values[index]));
+                        let plan = endpoints[index].plan().clone().unwrap();
+                        tally.missed.push(format!(
+                            "{sql}\nwith {:?}\nafter {write}\nwas {:?} on {:?}\nis {:?} on {:?}\n{}",
+                            values[index],
+                            entry.json,
+                            entry.dependencies,
+                            now.json,
+                            now.dependencies,
+                            plan.caching
+                        ));
                     }
                 }
                 *entry = now;

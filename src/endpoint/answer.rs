@@ -13,7 +13,7 @@ use super::plan::Plan;
 use super::source::to_failure;
 use super::state::Endpoint;
 use crate::body::{Body, Encoding};
-use crate::cache::{self, Bypass, Load, Outcome, Rules, Source, Tier};
+use crate::cache::{self, Bypass, Load, Outcome, Reuse, Rules, Source, SourceError, Tier};
 use crate::clock::Moment;
 use crate::http::{self, Parameter, Problem};
 use crate::postgres::lexer::names_the_clock;
@@ -84,6 +84,25 @@ impl Endpoint {
         self.finish(input, result.as_ref().map(|loaded| loaded.body.as_ref()), encoding, outcome)
     }
 
+    /// For a source that is not Postgres. If only this request may have the answer, `own` gives it instead.
+    pub(crate) async fn answer_or_pass(
+        &self,
+        input: &Input<'_>,
+        source: Rc<dyn Source>,
+        own: impl FnOnce() -> HttpResponse,
+    ) -> Result<HttpResponse, SourceError> {
+        let (rules, request) = self.cache_request(input).expect("such a route always has rules");
+        let (entry, outcome) = self.0.cache.read(rules, &request, source).await?;
+        if entry.reuse != Reuse::Never {
+            return Ok(self.finish(input, Ok(entry.body.as_ref()), request.encoding, Some(outcome)));
+        }
+        let mut response = own();
+        self.0.headers.forbid_keeping(response.headers_mut());
+        http::label_outcome(&mut response, outcome);
+        self.0.meter.record(&input.request.method, response.status(), Some(outcome), input.arrived);
+        Ok(response)
+    }
+
     /// Answers a request that was turned down before it got this far.
     pub(crate) fn refuse(&self, request: &RequestHead, arrived: Moment, problem: Problem) -> HttpResponse {
         let response = problem.respond(request.headers(), &self.0.definition.pattern);
@@ -146,7 +165,7 @@ impl Endpoint {
         };
         // The ETag stays, since preconditions are judged without the amendment.
         let amended = amendment
-            .apply(&body.json())
+            .apply(&body.plain())
             .map(|json| Body::from_parts(body.digest, json.into(), [None, None]));
         self.respond_with(input, amended.as_ref().map(Some), Encoding::Identity, outcome)
     }

@@ -53,20 +53,22 @@ impl EndpointBuilder {
         self
     }
 
-    /// The value depends on this table or view. Any write to it makes the value stale.
+    /// Has [`install`](crate::Larder::install) put triggers on this table, or on those of this view. A value
+    /// that was read from a table with no trigger is not cached.
     pub fn reads(mut self, table: &str) -> Self {
         self.tables.push(table.to_owned());
         self
     }
 
-    /// The value depends on the rows whose `table.column` equals the key's part named `part`.
+    /// As [`reads`](Self::reads), for a loader that finds its rows by `table.column`. That is needed only if
+    /// the column leads no index. `part` names the key's part with its value.
     pub fn watch(mut self, column: &str, part: &str) -> Self {
         self.watches.push((column.to_owned(), part.to_owned()));
         self
     }
 
-    /// How far behind Postgres an answer may be, instead of 100 ms. With no tables declared, or
-    /// with some that cannot be watched, values are then cached for this long.
+    /// How far behind Postgres an answer may be, instead of 100 ms. Values that come from
+    /// what cannot be watched are then cached for this long.
     pub fn fresh_within(mut self, bound: Duration) -> Self {
         self.policy.fresh_within = Some(bound);
         self
@@ -81,18 +83,13 @@ impl EndpointBuilder {
 
     /// Checks the declaration against the database.
     ///
-    /// It fails if a table or column does not exist, if nothing says when a value becomes stale,
-    /// or if another endpoint has the same name.
+    /// It fails if a table or column does not exist, or if another endpoint has the same name.
     pub async fn build(self) -> Result<Endpoint, Error> {
         let Self { planner, name, policy, mut tables, watches } = self;
         let mut declaration = Declaration { wants_cache: true, ..Declaration::default() };
-        let whole = tables.clone();
         for (column, part) in watches {
             let (table, column) =
                 column.rsplit_once('.').with_context(|| format!("{name}: `{column}` is not table.column"))?;
-            if whole.iter().any(|read| read == table) {
-                continue;
-            }
             tables.push(table.to_owned());
             declaration.watches.push(Watch {
                 table: table.to_owned(),
@@ -103,11 +100,6 @@ impl EndpointBuilder {
         }
         tables.sort();
         tables.dedup();
-        if tables.is_empty() && policy.fresh_within.is_none() {
-            return Err(
-                anyhow!("{name}: say what it depends on, with `reads`, `watch` or `fresh_within`").into()
-            );
-        }
         if planner.endpoints().iter().any(|other| other.0.definition.pattern == name) {
             return Err(
                 anyhow!("{name}: another endpoint has this name, and they would share entries").into()

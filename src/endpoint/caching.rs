@@ -35,6 +35,23 @@ impl Caching {
         matches!(self, Self::Cached { .. } | Self::Unlogged(_))
     }
 
+    /// As it is displayed, and if it is off, why.
+    pub fn explain(&self, definition: &Definition) -> String {
+        let reason = match (self, definition.is_read(), definition.policy.cache) {
+            (Self::Off, false, _) => ": it is not a GET",
+            (Self::Off, _, None) if !definition.policy.is_public => {
+                ": it needs a token, and has no `@cache on`"
+            }
+            (Self::Off, _, Some(false)) => ": it has `@cache off`",
+            (Self::Off, ..) => ": it is not a query with columns",
+            (Self::Cached { timed: None }, ..) if definition.policy.upstream.is_some() => {
+                " by what the app reports"
+            }
+            _ => "",
+        };
+        format!("{self}{reason}")
+    }
+
     pub fn new(definition: &Definition, inspection: &Inspection, log: LogState) -> Self {
         let mut untriggered: Vec<&str> = inspection
             .derived
@@ -49,7 +66,7 @@ impl Caching {
             (!untriggered.is_empty()).then(|| format!("{}; run `larder install`", untriggered.join(", ")))
         });
         let unwatchable = (!inspection.unwatchable.is_empty()).then(|| inspection.unwatchable.join("; "));
-        let allows_age = definition.policy.fresh_within.is_some_and(|bound| !bound.is_zero());
+        let allows_age = definition.policy.allows_age();
         let decides_access = inspection.has_row_security || !definition.policy.is_public;
         match (unwatchable, unlogged) {
             _ if !definition.wants_cache() || !Statement::can_be_cached(definition, inspection) => Self::Off,

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use actix_web::http::header::HeaderName;
 use actix_web::http::{Method, StatusCode};
 
 use crate::http::HeaderTemplate;
@@ -16,6 +17,10 @@ pub struct Policy {
     /// The author's word that it may skip row security.
     pub may_bypass: bool,
     pub headers: Vec<HeaderTemplate>,
+    /// For a route that an app answers, the longest that an answer is kept.
+    pub upstream: Option<Duration>,
+    /// The request headers that choose among its answers, beside the usual ones.
+    pub vary: Vec<HeaderName>,
     pub max_age: Option<u32>,
     pub cache: Option<bool>,
     pub fresh_within: Option<Duration>,
@@ -23,6 +28,26 @@ pub struct Policy {
     pub status: Option<StatusCode>,
     /// For a single object, the status when there is none. Otherwise the answer is an array.
     pub one: Option<StatusCode>,
+}
+
+impl Policy {
+    /// Whether time may stand in for what cannot be watched.
+    pub fn allows_age(&self) -> bool {
+        self.fresh_within.is_some_and(|bound| !bound.is_zero())
+    }
+
+    /// For the `Vary` header.
+    pub fn varies_by(&self) -> Vec<&str> {
+        let by_caller = (!self.is_public || self.has_optional_token).then_some("Authorization");
+        let by_cookie = (!self.is_public && self.upstream.is_some()).then_some("Cookie");
+        let for_the_app = self.upstream.iter().flat_map(|_| ["Accept", "Accept-Language"]);
+        by_caller
+            .into_iter()
+            .chain(by_cookie)
+            .chain(for_the_app)
+            .chain(self.vary.iter().map(HeaderName::as_str))
+            .collect()
+    }
 }
 
 pub struct Definition {

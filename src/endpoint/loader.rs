@@ -1,23 +1,29 @@
 //! Answers a hand-written handler's request with its own loader.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::fmt::Display;
 use std::panic::AssertUnwindSafe;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
 use actix_web::http::Method;
 use actix_web::{HttpRequest, HttpResponse};
 use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
 use serde::Serialize;
 use tokio_postgres::Client;
 
 use super::answer::Input;
 use super::plan::Plan;
-use super::source::Work;
 use super::state::Endpoint;
 use super::statement::{LARGEST_RESPONSE, Output};
+use crate::cache::{Load, Loaded, Reuse, Source, SourceError};
 use crate::clock::Moment;
 use crate::http::Problem;
-use crate::postgres::{Connection, Failure, Mode, Text, pipelined};
+use crate::postgres::{Connection, Failure, Mode, Recording, Run, Text, pipelined};
+use crate::recorded::Objection;
 
 /// Any error that a loader returns. Those of `tokio_postgres` get their usual status; others are a 500.
 pub type LoadError = Box<dyn std::error::Error + Send + Sync>;
@@ -31,7 +37,8 @@ pub type LoadError = Box<dyn std::error::Error + Send + Sync>;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Key {
-    parts: Vec<(Cow<'static, str>, String)>,
+    /// Names and values in turn.
+    parts: Vec<Text>,
     caller: Option<String>,
 }
 
@@ -41,9 +48,9 @@ impl Key {
         Self::default()
     }
 
-    /// Adds a part. One that is [watched](crate::EndpointBuilder::watch) must print as Postgres reads it.
+    /// Adds a part.
     pub fn with(mut self, name: impl Into<Cow<'static, str>>, value: impl Display) -> Self {
-        self.parts.push((name.into(), value.to_string()));
+        self.parts.extend([name.into().into_owned(), value.to_string()].map(|text| Text(Some(text))));
         self
     }
 
@@ -53,27 +60,6 @@ impl Key {
         self.caller = Some(id.to_string());
         self
     }
-
-    /// The watched parts in the statement's order, then the others with their names.
-    fn take_values(&mut self, watched: &[String]) -> Result<Vec<Text>, String> {
-        let mut values = Vec::with_capacity(self.parts.len() * 2);
-        for (index, name) in watched.iter().enumerate() {
-            // Two columns can be watched by one part.
-            let value = match watched[..index].iter().position(|earlier| earlier == name) {
-                Some(earlier) => values.get(earlier).cloned(),
-                None => self
-                    .parts
-                    .extract_if(.., |(part, _)| part == name)
-                    .next()
-                    .map(|(_, value)| Text(Some(value))),
-            };
-            values.push(value.ok_or_else(|| format!("the key has no part named `{name}`"))?);
-        }
-        for (name, value) in self.parts.drain(..) {
-            values.extend([Text(Some(name.into_owned())), Text(Some(value))]);
-        }
-        Ok(values)
-    }
 }
 
 impl Endpoint {
@@ -81,8 +67,8 @@ impl Endpoint {
     /// `None` is a 404.
     ///
     /// `load` runs in a read-only transaction on the primary, under the query timeout. It may also
-    /// run in the background, to refresh or audit an entry. It must depend only on `key` and on the
-    /// tables that the endpoint declares.
+    /// run in the background, to refresh or audit an entry. It must depend only on `key` and on what
+    /// it reads through its argument, which Larder records.
     ///
     /// ```no_run
     /// use actix_web::{HttpRequest, HttpResponse, web};
@@ -98,61 +84,57 @@ impl Endpoint {
     ///         .await
     /// }
     /// ```
-    pub async fn respond<T, F>(&self, request: &HttpRequest, mut key: Key, load: F) -> HttpResponse
+    pub async fn respond<T, F>(&self, request: &HttpRequest, key: Key, load: F) -> HttpResponse
     where
         T: Serialize,
         F: AsyncFn(&Client) -> Result<Option<T>, LoadError> + 'static,
     {
         let (request, arrived, definition) = (request.head(), Moment::now(), &self.0.definition);
-        let values = if request.method != Method::GET && request.method != Method::HEAD {
-            Err("only GET and HEAD can be answered from the cache".to_owned())
-        } else if definition.policy.is_public && key.caller.is_some() {
-            Err("a public endpoint was given a key with a caller".to_owned())
+        let misuse = if request.method != Method::GET && request.method != Method::HEAD {
+            Some("only GET and HEAD can be answered from the cache")
         } else {
-            key.take_values(&definition.declaration.parameters)
+            (definition.policy.is_public && key.caller.is_some())
+                .then_some("a public endpoint was given a key with a caller")
         };
-        let values = match values {
-            Ok(values) => values,
-            Err(misuse) => {
-                return self.refuse(
-                    request,
-                    arrived,
-                    Problem::from_failure(&Failure::Internal(misuse.into()), &[], true),
-                );
-            }
-        };
-        let (caller, mut load) = (key.caller.as_deref(), Some(load));
-        let mut source = |plan: &_| {
-            let watched = values[..definition.declaration.parameters.len()].to_vec();
-            self.source(plan, Loader { watched, load: load.take().expect("a hit ends the request") })
+        if let Some(misuse) = misuse {
+            return self.refuse(request, arrived, Problem::from_failure(&internal(misuse), &[], true));
+        }
+        let (caller, values, mut load) = (key.caller.as_deref(), &key.parts, Some(load));
+        let mut source = |plan: &Arc<Plan>| -> Rc<dyn Source> {
+            Rc::new(Loader {
+                endpoint: self.clone(),
+                plan: plan.clone(),
+                load: load.take().expect("a hit ends the request"),
+            })
         };
         if let Some(plan) = &*self.plan()
             && let Some(response) =
-                self.answer_at_once(&Input::new(request, arrived, plan, caller, &values), || source(plan))
+                self.answer_at_once(&Input::new(request, arrived, plan, caller, values), || source(plan))
         {
             return response;
         }
         let answer = async {
             let plan = &self.current_plan(arrived).await;
-            self.answer(&Input::new(request, arrived, plan, caller, &values), source(plan)).await
+            self.answer(&Input::new(request, arrived, plan, caller, values), source(plan)).await
         };
         Box::pin(answer).await
     }
 }
 
 struct Loader<F> {
-    /// The values of the plan's statement, which gives only the server and the tags.
-    watched: Vec<Text>,
+    endpoint: Endpoint,
+    plan: Arc<Plan>,
     load: F,
 }
 
-impl<T: Serialize, F: AsyncFn(&Client) -> Result<Option<T>, LoadError> + 'static> Work for Loader<F> {
-    async fn run(&self, plan: &Plan, connection: &Connection) -> Result<Output, Failure> {
+impl<T: Serialize, F: AsyncFn(&Client) -> Result<Option<T>, LoadError>> Loader<F> {
+    /// Also gives what the loader ran, if that is all known.
+    async fn run(&self, connection: &Connection) -> Result<(Output, Option<Vec<Run>>), Failure> {
+        let (statement, recording) = (&self.plan.statement, Recording::new());
         let work = async {
-            let (begin, tags) =
-                (connection.begin(Mode::ReadOnly), plan.statement.send(connection, &self.watched).await?);
-            let mut output =
-                plan.statement.read(connection, pipelined(connection, &begin, tags, "").await).await?;
+            let (begin, server) = (connection.begin(Mode::ReadOnly), statement.send(connection, &[]).await?);
+            let rows = pipelined(connection, &begin, server, &recording.marked("")).await;
+            let mut output = statement.read(connection, rows).await?;
             let value = AssertUnwindSafe((self.load)(connection)).catch_unwind().await;
             let value = value.unwrap_or_else(|_| Err("the loader panicked".into())).map_err(|error| {
                 error.downcast::<tokio_postgres::Error>().map_or_else(internal, |error| Failure::from(*error))
@@ -164,14 +146,45 @@ impl<T: Serialize, F: AsyncFn(&Client) -> Result<Option<T>, LoadError> + 'static
                 }
                 output.json = Some(json.into_boxed_slice().into());
             }
-            Ok(output)
+            Ok((output, recording.finish()))
         };
         let output = work.await;
         connection.roll_back_after(async { output }).await
     }
+}
 
-    fn values(&self) -> &[Text] {
-        &self.watched
+impl<T: Serialize, F: AsyncFn(&Client) -> Result<Option<T>, LoadError>> Source for Loader<F> {
+    fn load<'a>(&'a self, load: Load<'a>) -> LocalBoxFuture<'a, Result<Loaded, SourceError>> {
+        Box::pin(async move {
+            let (endpoint, plan, stamp) = (&self.endpoint, &*self.plan, Cell::new(0));
+            let starting = || {
+                stamp.set(plan.epoch.position());
+                (load.starting)();
+            };
+            let work = async |connection: &Connection| self.run(connection).await;
+            let (mut loaded, runs) =
+                endpoint.load_with(plan, Load { starting: &starting, ..load }, work).await?;
+            if loaded.basis.reuse == Reuse::Kept {
+                let finding = match runs {
+                    Some(runs) => endpoint.examine(plan, &runs, None, stamp.get()).await,
+                    None => Objection::never("its loader runs over 5,000 statements").into(),
+                };
+                loaded.basis = endpoint.note(finding);
+                // A loader cannot write, so time can stand in for anything.
+                if loaded.basis.reuse == Reuse::Never && endpoint.definition().policy.allows_age() {
+                    loaded.basis.reuse = Reuse::Timed;
+                }
+            }
+            Ok(loaded)
+        })
+    }
+
+    fn has_room(&self) -> bool {
+        self.endpoint.has_room()
+    }
+
+    fn timeout(&self) -> Duration {
+        self.endpoint.0.database.timeout
     }
 }
 

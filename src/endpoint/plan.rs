@@ -27,7 +27,7 @@ pub struct Plan {
     /// Why every request fails, after DDL that `check` would refuse the route for.
     pub(super) refusal: Option<String>,
     pub(super) schema: Arc<SchemaCheck>,
-    pub(super) epoch: Arc<Epoch>,
+    pub epoch: Arc<Epoch>,
     /// Present if it is cached, or would be after `install`.
     pub(super) rules: Option<Arc<Rules>>,
     pub(super) statement: Statement,
@@ -46,6 +46,8 @@ struct Identity<'a> {
     producer: &'a str,
     role: Option<&'a str>,
     headers: &'a [HeaderTemplate],
+    varies_by: Vec<&'a str>,
+    longest_life: Option<Duration>,
     is_object: bool,
     is_timed: bool,
     /// The table and the mask of each dependency, and the SQL for its tags.
@@ -65,10 +67,12 @@ impl Plan {
     ) -> Self {
         let (policy, caching) = (&definition.policy, Caching::new(definition, &inspection, epoch.log));
         let watched = || inspection.derived.watched();
-        let has_tags = caching.is_cached() && watched().any(|(_, it)| it.tags.is_some());
+        let is_known = definition.declaration.sql.is_some();
+        let has_tags = is_known && caching.is_cached() && watched().any(|(_, it)| it.tags.is_some());
         let statement = |extras| Statement::new(definition, &inspection, extras);
         let halves = has_tags.then(|| [Extras::Server, Extras::OnlyTags].map(statement));
-        let statement = statement(if caching.is_cached() { Extras::ServerAndTags } else { Extras::Nothing });
+        let extras = if is_known { Extras::ServerAndTags } else { Extras::Server };
+        let statement = statement(if caching.is_cached() { extras } else { Extras::Nothing });
         let is_timed = matches!(caching, Caching::Cached { timed: Some(_), .. });
         let identity = Identity {
             server: &epoch.server,
@@ -78,27 +82,29 @@ impl Plan {
             producer: definition.declaration.sql.as_ref().unwrap_or(&definition.pattern),
             role: definition.declaration.role.as_deref(),
             headers: &policy.headers,
+            varies_by: policy.varies_by(),
+            longest_life: policy.upstream,
             is_object: policy.one.is_some(),
             is_timed,
             reads: watched().map(|(_, it)| (it.id, it.mask, it.tags.as_deref())).collect(),
         };
+        epoch.name_tables(inspection.derived.names());
         let default_stale =
             Duration::from_secs(policy.max_age.filter(|_| policy.is_public).unwrap_or(0).into());
         let rules = caching.is_possible().then(|| {
+            let misses = Misses::new(metrics, &definition.pattern);
+            watched().for_each(|(read, _)| drop(misses.by_table(&read.table)));
             Arc::new(Rules {
                 name: definition.pattern.clone(),
                 keys: KeySpace::new(&identity),
                 schema: schema.clone(),
                 epoch: epoch.clone(),
                 floor,
-                tables: watched()
-                    .map(|(_, it)| Dependency { table: it.id, mask: it.mask, tags: None })
-                    .collect(),
-                misses: Misses::new(
-                    metrics,
-                    &definition.pattern,
-                    watched().map(|(read, it)| (it.id, &*read.table)),
-                ),
+                tables: is_known
+                    .then(|| watched().map(|(_, it)| Dependency::new(it.id, it.mask, None)).collect()),
+                unshared: Default::default(),
+                longest_life: policy.upstream,
+                misses,
                 is_logged: caching.is_cached(),
                 bound: policy.fresh_within.unwrap_or(DEFAULT_BOUND),
                 is_timed,

@@ -11,28 +11,26 @@ use super::caching::Caching;
 use super::definition::Definition;
 use super::plan::Plan;
 use super::retries::Retries;
-use super::state::{Endpoint, State};
-use crate::cache::{Cache, Trust};
-use crate::changes::{Feed, SchemaCheck};
+use super::state::{Endpoint, Parts, State};
+use crate::cache::Trust;
+use crate::changes::SchemaCheck;
 use crate::clock::Moment;
 use crate::inspect::{Declaration, RouteError, inspect};
 use crate::metrics::Metrics;
-use crate::postgres::{Database, Failure};
+use crate::postgres::Failure;
 
 /// A first poll may have minutes of log to read.
 const POLL_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Planner {
-    cache: Arc<Cache>,
-    database: Arc<Database>,
-    feed: Arc<Feed>,
+    parts: Parts,
     metrics: Arc<Metrics>,
     endpoints: Mutex<Vec<Weak<State>>>,
 }
 
 impl Planner {
-    pub fn new(cache: Arc<Cache>, database: Arc<Database>, feed: Arc<Feed>, metrics: Arc<Metrics>) -> Self {
-        Self { cache, database, feed, metrics, endpoints: Mutex::default() }
+    pub fn new(parts: Parts, metrics: Arc<Metrics>) -> Self {
+        Self { parts, metrics, endpoints: Mutex::default() }
     }
 
     /// An endpoint with no plan yet, for [`Self::adopt`].
@@ -45,14 +43,7 @@ impl Planner {
         };
         let earlier = self.endpoints.lock().iter().filter_map(Weak::upgrade).rfind(is_same);
         let trust = Trust::after(earlier.as_ref().map(|earlier| &*earlier.trust));
-        Endpoint::new(
-            definition,
-            trust,
-            self.cache.clone(),
-            self.database.clone(),
-            self.feed.clone(),
-            &self.metrics,
-        )
+        Endpoint::new(definition, trust, self.parts.clone(), &self.metrics)
     }
 
     /// Gives new endpoints their first plans, and keeps them planned for as long as they live.
@@ -120,7 +111,7 @@ impl Planner {
                 }
             }
             drop(outdated);
-            retries.next_due(Moment::now()).limit(self.feed.plans_outdated()).await;
+            retries.next_due(Moment::now()).limit(self.parts.feed.plans_outdated()).await;
         }
     }
 
@@ -129,7 +120,7 @@ impl Planner {
         if let Some(old) = &*endpoint.plan()
             && old.epoch.ended_at().is_some()
             && old.schema.broken_at().is_none()
-            && let Some(epoch) = self.feed.epoch()
+            && let Some(epoch) = self.parts.feed.epoch()
         {
             let (State { definition, trust, .. }, inspection) = (&*endpoint.0, old.inspection.clone());
             publish(
@@ -145,7 +136,7 @@ impl Planner {
         let mut errors = Vec::new();
         let mut inspected = Vec::new();
         for (endpoint, inspection) in
-            endpoints.iter().zip(inspect(&self.database.connector, None, &declarations).await?)
+            endpoints.iter().zip(inspect(&self.parts.database.connector, None, &declarations).await?)
         {
             let sound = inspection.map(|it| {
                 inspected.push((
@@ -156,11 +147,17 @@ impl Planner {
             });
             errors.push(sound.err());
         }
-        self.feed.register(inspected.iter().map(|(_, schema, _)| Arc::downgrade(schema)).collect()).await;
+        self.parts
+            .feed
+            .register(inspected.iter().map(|(_, schema, _)| Arc::downgrade(schema)).collect())
+            .await;
         let now = Moment::now();
-        self.feed.catch_up_within(now, now, POLL_PATIENCE).await;
-        let epoch =
-            self.feed.epoch().ok_or(Failure::Unavailable("the change feed has not connected".into()))?;
+        self.parts.feed.catch_up_within(now, now, POLL_PATIENCE).await;
+        let epoch = self
+            .parts
+            .feed
+            .epoch()
+            .ok_or(Failure::Unavailable("the change feed has not connected".into()))?;
 
         for (endpoint, schema, inspection) in inspected {
             // DDL that is undone brings back old keys, and entries loaded in between must stay unused.
@@ -176,10 +173,12 @@ impl Planner {
     }
 
     pub fn update_gauges(&self) {
+        let reported =
+            |endpoint: &Endpoint| endpoint.0.last_answer.lock().objection.as_ref()?.unlogged.clone();
         let is_unlogged = |endpoint: &&Endpoint| {
             endpoint.plan().as_ref().is_some_and(|plan| match plan.caching {
                 Caching::Unlogged(_) => true,
-                Caching::Cached { .. } => plan.is_outdated(),
+                Caching::Cached { .. } => plan.is_outdated() || reported(endpoint).is_some(),
                 Caching::Unwatchable { .. } => endpoint.0.was_cached.load(SeqCst),
                 Caching::Off => false,
             })
@@ -187,6 +186,9 @@ impl Planner {
         let unlogged: Vec<Endpoint> = self.endpoints().iter().filter(is_unlogged).cloned().collect();
         self.metrics.routes_missing_triggers.set(unlogged.len() as i64);
         self.metrics.table_missing_trigger.reset();
+        for table in unlogged.iter().filter_map(reported) {
+            self.metrics.table_missing_trigger.with_label_values(&[table]).set(1);
+        }
         for plan in unlogged.iter().filter_map(|endpoint| endpoint.plan().clone()) {
             for read in plan.inspection.derived.reads.iter().filter(|read| read.watched.is_err()) {
                 self.metrics.table_missing_trigger.with_label_values(&[&read.table]).set(1);
@@ -221,7 +223,7 @@ mod tests {
     async fn only_a_change_to_its_own_schema_has_an_endpoint_inspected_again() {
         let folder = tempfile::tempdir().unwrap();
         let server = Postgres::start(folder.path(), &[]).unwrap();
-        let engine = Engine::start(Settings::new(server.url())).await.unwrap();
+        let engine = Engine::start(Settings::new(server.url()), false).await.unwrap();
         let session = engine.database.connector.session(None).await.unwrap();
         session.batch_execute("create table a (); create table b ()").await.unwrap();
         let build = |table| EndpointBuilder::new(engine.planner.clone(), table).reads(table).build();

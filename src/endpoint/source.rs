@@ -11,99 +11,93 @@ use super::plan::Plan;
 use super::state::Endpoint;
 use super::statement::Output;
 use crate::body::Body;
-use crate::cache::{ErrorKind, Load, Loaded, Source, SourceError};
+use crate::cache::{Basis, ErrorKind, Load, Loaded, Reuse, Source, SourceError};
 use crate::changes::Dependency;
 use crate::clock::Moment;
 use crate::postgres::{Connection, Failure, Text};
 
-/// What a load does once it has a connection.
-pub trait Work: 'static {
-    async fn run(&self, plan: &Plan, connection: &Connection) -> Result<Output, Failure>;
+/// A route's statement, with one request's values and claims.
+struct StatementSource {
+    endpoint: Endpoint,
+    plan: Arc<Plan>,
+    values: Vec<Text>,
+    claims: Option<Arc<str>>,
+}
 
-    /// Those of the plan's statement.
-    fn values(&self) -> &[Text];
+impl Endpoint {
+    pub(crate) fn statement_source(&self, input: &Input<'_>) -> Rc<dyn Source> {
+        let (plan, values, claims) = (input.plan.clone(), input.values.to_vec(), input.claims.cloned());
+        Rc::new(StatementSource { endpoint: self.clone(), plan, values, claims })
+    }
 
-    fn claims(&self) -> Option<&str> {
-        None
+    /// Runs `work` on a connection, once the load has been admitted.
+    pub(super) async fn load_with<T>(
+        &self,
+        plan: &Plan,
+        load: Load<'_>,
+        work: impl AsyncFn(&Connection) -> Result<(Output, T), Failure>,
+    ) -> Result<(Loaded, T), SourceError> {
+        let state = &*self.0;
+        let query = async |connection: &Connection| {
+            (load.starting)();
+            state.meter.queries.inc_by((!load.is_audit).into());
+            let (Output { json, dependencies, server }, more) = work(connection).await?;
+            let is_followed = server.as_ref() == Some(&plan.epoch.server);
+            if server.is_some() && !is_followed {
+                state.feed.report_other_server(&plan.epoch);
+            }
+            let basis = Basis {
+                dependencies,
+                checks: Vec::new(),
+                reuse: if is_followed { Reuse::Kept } else { Reuse::Shared },
+            };
+            // While the connection is held, so that admission also bounds the bodies that wait for compression.
+            Ok((Loaded { body: Body::ready(json, load.encoding).await, basis }, more))
+        };
+        state.database.run(&state.queue, load.asked, query).await.map_err(to_source_error)
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.0.database.has_room(&self.0.queue)
     }
 }
 
-/// A route file's work: its statement, with one request's values and claims.
-struct RunStatement(Vec<Text>, Option<Arc<str>>);
-
-impl Work for RunStatement {
-    async fn run(&self, plan: &Plan, connection: &Connection) -> Result<Output, Failure> {
+impl StatementSource {
+    async fn run(&self, connection: &Connection) -> Result<Output, Failure> {
+        let (plan, values) = (&*self.plan, &self.values);
         // After DDL it may run code that it did not run when it was inspected.
         let is_contained = plan.inspection.is_contained && plan.schema.holds();
-        let locals = plan.locals(self.claims())?;
-        match (plan.statement.run(connection, &self.0, is_contained, locals).await, &plan.halves) {
+        let locals = plan.locals(self.claims.as_deref())?;
+        match (plan.statement.run(connection, values, is_contained, locals).await, &plan.halves) {
             // It may be only the tags that failed: on a value that the statement never came to use, or after DDL.
             (Err(Failure::Rejected(error)), Some([without_tags, _]))
                 if plan.inspection.derived.can_fail || error.code().code().starts_with("42") =>
             {
-                Box::pin(without_tags.run(connection, &self.0, is_contained, locals)).await
+                Box::pin(without_tags.run(connection, values, is_contained, locals)).await
             }
             (result, _) => result,
         }
     }
-
-    fn values(&self) -> &[Text] {
-        &self.0
-    }
-
-    fn claims(&self) -> Option<&str> {
-        self.1.as_deref()
-    }
 }
 
-struct PostgresSource<W> {
-    endpoint: Endpoint,
-    plan: Arc<Plan>,
-    work: W,
-}
-
-impl Endpoint {
-    pub(super) fn source(&self, plan: &Arc<Plan>, work: impl Work) -> Rc<dyn Source> {
-        Rc::new(PostgresSource { endpoint: self.clone(), plan: plan.clone(), work })
-    }
-
-    pub(crate) fn statement_source(&self, input: &Input<'_>) -> Rc<dyn Source> {
-        self.source(input.plan, RunStatement(input.values.to_vec(), input.claims.cloned()))
-    }
-}
-
-impl<W: Work> Source for PostgresSource<W> {
+impl Source for StatementSource {
     fn load<'a>(&'a self, load: Load<'a>) -> LocalBoxFuture<'a, Result<Loaded, SourceError>> {
-        let (state, plan) = (&*self.endpoint.0, &*self.plan);
-        let query = async move |connection: &Connection| {
-            (load.starting)();
-            state.meter.queries.inc_by((!load.is_audit).into());
-            let Output { json, dependencies, server } = self.work.run(plan, connection).await?;
-            let may_be_kept = server.as_ref() == Some(&plan.epoch.server);
-            if server.is_some() && !may_be_kept {
-                state.feed.report_other_server(&plan.epoch);
-            }
-            // While the connection is held, so that admission also bounds the bodies that wait for compression.
-            Ok(Loaded { body: Body::ready(json, load.encoding).await, dependencies, may_be_kept })
-        };
-        Box::pin(
-            async move { state.database.run(&state.queue, load.asked, query).await.map_err(to_source_error) },
-        )
+        let work = async |connection: &Connection| Ok((self.run(connection).await?, ()));
+        Box::pin(async move { Ok(self.endpoint.load_with(&self.plan, load, work).await?.0) })
     }
 
     fn expected_dependencies(&self) -> LocalBoxFuture<'_, Option<Arc<[Dependency]>>> {
         Box::pin(async {
             let (state, [_, only_tags]) = (&*self.endpoint.0, self.plan.halves.as_ref()?);
-            let locals = self.plan.locals(self.work.claims()).ok()?;
-            let query = async |connection: &Connection| {
-                only_tags.run(connection, self.work.values(), false, locals).await
-            };
+            let locals = self.plan.locals(self.claims.as_deref()).ok()?;
+            let query =
+                async |connection: &Connection| only_tags.run(connection, &self.values, false, locals).await;
             Some(state.database.run(&state.queue, Moment::now(), query).await.ok()?.dependencies)
         })
     }
 
     fn has_room(&self) -> bool {
-        self.endpoint.0.database.has_room(&self.endpoint.0.queue)
+        self.endpoint.has_room()
     }
 
     fn timeout(&self) -> Duration {

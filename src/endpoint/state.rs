@@ -5,17 +5,21 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use arc_swap::{ArcSwapOption, Guard};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::definition::Definition;
 use super::meter::Meter;
 use super::plan::Plan;
+use super::recording::LastAnswer;
+use crate::admission::{Access, Queue};
 use crate::cache::{Cache, Trust};
 use crate::changes::Feed;
 use crate::clock::Moment;
 use crate::http::RouteHeaders;
 use crate::metrics::Metrics;
-use crate::postgres::{Access, Database, Queue};
+use crate::postgres::Database;
+use crate::recorded::Shapes;
 
 /// For this long after a plan is outdated, reads wait for the next one instead of flooding Postgres.
 const PLAN_PATIENCE: Duration = Duration::from_millis(500);
@@ -26,6 +30,15 @@ const PLAN_PATIENCE: Duration = Duration::from_millis(500);
 #[derive(Clone)]
 pub struct Endpoint(pub(super) Arc<State>);
 
+/// What all endpoints work with.
+#[derive(Clone)]
+pub struct Parts {
+    pub cache: Arc<Cache>,
+    pub database: Arc<Database>,
+    pub feed: Arc<Feed>,
+    pub shapes: Arc<Shapes>,
+}
+
 pub struct State {
     pub definition: Definition,
     pub meter: Meter,
@@ -34,6 +47,9 @@ pub struct State {
     pub cache: Arc<Cache>,
     pub database: Arc<Database>,
     pub feed: Arc<Feed>,
+    pub shapes: Arc<Shapes>,
+    /// If its statements are known only after they have run.
+    pub last_answer: Mutex<LastAnswer>,
     /// Losing the cache to a change of the schema is worth an alert. Never having had it is not.
     pub was_cached: AtomicBool,
     pub trust: Arc<Trust>,
@@ -45,15 +61,12 @@ impl Endpoint {
     pub(super) fn new(
         definition: Definition,
         trust: Arc<Trust>,
-        cache: Arc<Cache>,
-        database: Arc<Database>,
-        feed: Arc<Feed>,
+        Parts { cache, database, feed, shapes }: Parts,
         metrics: &Arc<Metrics>,
     ) -> Self {
         let policy = &definition.policy;
-        let vary = (!policy.is_public || policy.has_optional_token).then_some("Authorization");
         let (headers, access) = if definition.is_read() {
-            (RouteHeaders::for_reads(policy.is_public, policy.max_age, vary.as_slice()), Access::Read)
+            (RouteHeaders::for_reads(policy.is_public, policy.max_age, &policy.varies_by()), Access::Read)
         } else {
             (RouteHeaders::for_writes(), Access::Write)
         };
@@ -65,6 +78,8 @@ impl Endpoint {
             cache,
             database,
             feed,
+            shapes,
+            last_answer: Mutex::default(),
             was_cached: false.into(),
             trust,
             plan: ArcSwapOption::empty(),
@@ -75,6 +90,10 @@ impl Endpoint {
     /// The same for all clones.
     pub(super) fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
+    }
+
+    pub(crate) fn queue(&self) -> &Queue {
+        &self.0.queue
     }
 
     pub(crate) fn definition(&self) -> &Definition {
@@ -112,18 +131,26 @@ impl Endpoint {
         }
     }
 
-    /// How it is cached at present, in words.
-    pub(crate) fn describe_caching(&self) -> String {
-        match &*self.plan() {
+    /// How it is cached at present, in words, and what its answers depend on.
+    pub(crate) fn describe_caching(&self) -> (String, Vec<String>) {
+        let text = match &*self.plan() {
             _ if self.0.trust.is_lost() => {
                 "not cached: the audit found a wrong answer; correct the route, and reload it".into()
             }
             Some(plan) if let Some(reason) = &plan.refusal => format!("refused: {reason}"),
-            Some(plan) if !plan.is_outdated() => {
-                let reads = plan.inspection.derived.reads.iter().filter(|_| plan.caching.is_cached());
-                reads.fold(plan.caching.to_string(), |text, read| format!("{text}. {}", read.describe()))
+            Some(plan) if plan.is_outdated() => "being read again after a change of the schema".into(),
+            Some(plan) if !plan.caching.is_cached() => plan.caching.explain(&self.0.definition),
+            Some(_) if self.0.definition.declaration.sql.is_none() => {
+                return self.0.last_answer.lock().describe();
             }
-            _ => "being read again after a change of the schema".into(),
-        }
+            Some(plan) => {
+                return (
+                    plan.caching.to_string(),
+                    plan.inspection.derived.reads.iter().map(|it| it.describe()).collect(),
+                );
+            }
+            None => "not read yet".into(),
+        };
+        (text, Vec::new())
     }
 }

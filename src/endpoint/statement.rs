@@ -10,10 +10,11 @@ use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
 use tokio_postgres::{Error, Row};
 
 use super::definition::Definition;
+use crate::admission::Access;
 use crate::changes::Dependency;
 use crate::inspect::Inspection;
 use crate::postgres::lexer::{self, Token};
-use crate::postgres::{Access, Connection, Failure, Locals, Prepared, Query, SERVER, Text};
+use crate::postgres::{Connection, Failure, Locals, Prepared, Query, SERVER, Text};
 
 pub const LARGEST_RESPONSE: usize = 16 << 20;
 
@@ -101,9 +102,11 @@ impl Statement {
                 None => (sql.clone(), Form::Utility { one }),
             },
         };
+        let types =
+            if definition.declaration.sql.is_some() { inspection.parameters.clone() } else { Vec::new() };
         let role = &definition.declaration.role;
         Self {
-            prepared: Prepared::new(Query { sql, types: inspection.parameters.clone() }),
+            prepared: Prepared::new(Query { sql, types }),
             role: role.clone(),
             no_claims: role.as_ref().map_or(json!({}), |role| json!({"role": role})).to_string(),
             form,
@@ -203,13 +206,8 @@ impl Statement {
         let mut columns = 2..;
         let read = |dependency: &Dependency| {
             let column = dependency.tags.as_ref().and_then(|_| columns.next());
-            let mut tags =
-                column.map(|column| row.try_get::<_, Option<Vec<i64>>>(column)).transpose()?.flatten();
-            if let Some(tags) = &mut tags {
-                tags.sort_unstable();
-                tags.dedup();
-            }
-            Ok(Dependency { tags: tags.map(Into::into), ..*dependency })
+            let tags = column.map(|column| row.try_get::<_, Option<Vec<i64>>>(column)).transpose()?.flatten();
+            Ok(Dependency::new(dependency.table, dependency.mask, tags))
         };
         self.dependencies.iter().map(read).collect()
     }

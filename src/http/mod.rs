@@ -2,6 +2,7 @@
 
 mod blame;
 mod database;
+pub mod names;
 mod negotiate;
 mod precondition;
 mod problem;
@@ -10,7 +11,7 @@ mod sending;
 mod template;
 
 pub use blame::Parameter;
-pub use negotiate::{demands_current, preferred_encoding};
+pub use negotiate::{demands_current, members, preferred_encoding};
 pub use precondition::Precondition;
 pub use problem::Problem;
 pub use respond::{RouteHeaders, label_outcome, success};

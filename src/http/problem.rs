@@ -72,7 +72,7 @@ impl Problem {
         self.status.is_server_error()
     }
 
-    pub(super) fn because(self, cause: String) -> Self {
+    pub fn because(self, cause: String) -> Self {
         Self { cause: Some(cause.into()), ..self }
     }
 

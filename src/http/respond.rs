@@ -62,9 +62,14 @@ impl RouteHeaders {
         Self { fixed: fill_all(fixed.iter(), b"{}"), templates, ..self }
     }
 
+    pub fn forbid_keeping(&self, headers: &mut HeaderMap) {
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("private, no-store"));
+        headers.insert(VARY, self.vary.clone());
+    }
+
     /// It is made once for a body, so a hit reads no JSON.
     fn head_of<'a>(&self, body: &'a Body) -> Option<&'a Head> {
-        let fill = || Head { status: None, headers: fill_all(self.templates.iter(), &body.json()) };
+        let fill = || Head { status: None, headers: fill_all(self.templates.iter(), &body.plain()) };
         if self.templates.is_empty() { body.head.get() } else { Some(body.head.get_or_init(fill)) }
     }
 }
@@ -101,7 +106,10 @@ pub fn success(
             return Ok(response);
         }
     }
-    if rules.fixed.is_empty() || !headers.contains_key(CONTENT_TYPE) {
+    // An app's answer has its own type, or none.
+    if head.is_none_or(|head| head.status.is_none())
+        && (rules.fixed.is_empty() || !headers.contains_key(CONTENT_TYPE))
+    {
         headers.insert(CONTENT_TYPE, const { HeaderValue::from_static("application/json") });
     }
     if encoding != Encoding::Identity {

@@ -8,14 +8,12 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use tracing::warn;
 
+use super::names::{is_about_keeping, is_hop_by_hop};
+
 /// Proxies refuse an answer with much more.
 const LONGEST_VALUE: usize = 8 << 10;
 /// For a column inside other text, where a slash, a quote or a semicolon would mean something.
 const ALL_BUT_UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-/// They frame the message, or say who may keep it and who may read it.
-const RESERVED: &str = "age cache-status connection content-encoding content-length content-range date edge-control etag \
-    expires keep-alive pragma proxy-connection surrogate-control te trailer transfer-encoding upgrade vary x-cache";
-
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct HeaderTemplate {
     /// In lower case.
@@ -56,9 +54,10 @@ impl HeaderTemplate {
             let media_type = text.split(';').next().unwrap_or_default().trim();
             !text.contains(',') && media_type.starts_with("application/") && media_type.ends_with("json")
         };
-        RESERVED.split(' ').any(|reserved| reserved == name)
-            || name.ends_with("cache-control")
-            || ["access-control-", "larder-", "x-accel-"].iter().any(|prefix| name.starts_with(prefix))
+        is_hop_by_hop(name)
+            || is_about_keeping(name)
+            || ["content-encoding", "content-length", "content-range", "date"].contains(&name)
+            || name.starts_with("access-control-")
             || name == "content-type" && !matches!(&self.parts[..], [text] if is_json(text))
     }
 

@@ -12,8 +12,11 @@ use crate::postgres::Uses;
 /// A statement, and what its author says about it.
 #[derive(Default)]
 pub struct Declaration {
-    /// Absent for a hand-written loader, which has only `reads` and `watches`.
+    /// Absent where the statements are known only at run time. `reads` and `watches` then only place triggers.
     pub sql: Option<String>,
+    /// For a statement that another program ran: the types that it gave its parameters. Its session may have had
+    /// other settings, and its literals stand for any values.
+    pub recorded_types: Option<Vec<Type>>,
     /// The statement as it is sent if it returns columns.
     pub wrapped: Option<String>,
     /// The names of its parameters, in order.
@@ -72,7 +75,15 @@ pub struct Inspection {
     pub unwatchable: Vec<String>,
     /// What its author may want to know.
     pub notes: Vec<String>,
+    /// Whether it calls a volatile function.
+    pub is_volatile: bool,
+    /// The names of the tables and functions that it reaches, where another schema has the same.
+    pub ambiguous_names: Vec<String>,
+    /// The role that it was inspected as.
+    pub role: String,
     pub versions: Versions,
+    /// The position at which the `versions` were read.
+    pub position: i64,
     /// What a connection starts with, beyond the settings of the server, the database and the role.
     pub settings: Arc<[String]>,
     pub objects: Objects,

@@ -1,14 +1,18 @@
 //! What a statement takes and returns.
 
-use tokio_postgres::types::Type;
+use std::rc::Rc;
+
+use tokio_postgres::types::{Oid, Type};
 
 use super::declaration::{Declaration, Inspection};
 use super::error::{RouteError, Stop};
 use super::facts::Facts;
 use super::inspector::Inspector;
+use super::reach::Reach;
 use super::uses;
+use crate::dependencies::catalog::Table;
 use crate::dependencies::tree::Node;
-use crate::postgres::{Text, base_type, lexer};
+use crate::postgres::{FIRST_USER_OID, Text, base_type, lexer};
 
 impl Inspector {
     /// Finds the statement's parameters and columns, and returns its tree.
@@ -20,7 +24,7 @@ impl Inspector {
     ) -> Result<Option<Vec<Node>>, Stop> {
         let given =
             declaration.json_parameter.map(|index| [vec![Type::UNKNOWN; index], vec![Type::JSONB]].concat());
-        let parsed = self.parse(sql, &given.unwrap_or_default()).await;
+        let parsed = self.parse(sql, &given.or(declaration.recorded_types.clone()).unwrap_or_default()).await;
         // Postgres turns jsonb into text without a word. Left to itself, it says what the place needs.
         if let Some(index) = declaration.json_parameter {
             let as_text = parsed
@@ -61,6 +65,35 @@ impl Inspector {
             )));
         }
         Ok(tree)
+    }
+
+    /// Another program's search path is not known, so a name with no schema must have one meaning.
+    pub(super) async fn ambiguous_names(
+        &self,
+        sql: &str,
+        reach: &mut Reach<'_>,
+    ) -> Result<Vec<String>, Stop> {
+        const AMBIGUOUS: &str = "select name from unnest($1) as name, lateral (
+              select relnamespace, oid = any($2) from pg_class where relname = name::name and relpersistence <> 't'
+              union all select pronamespace, oid = any($2) from pg_proc where proname = name::name and oid >= 16384
+            ) as namesakes (namespace, is_used) group by name having bool_or(is_used) and count(distinct namespace) > 1";
+        let tokens: Vec<_> = lexer::code(sql).collect();
+        let is_bare =
+            |at: &usize| !tokens[at - 1].is(&["."]) && tokens.get(at + 1).is_none_or(|next| !next.is(&["."]));
+        let catalog = &reach.catalog;
+        let is_reached = |name: &String| {
+            let is_table = |table: &Rc<Table>| {
+                lexer::code(&table.full_name).last().and_then(|it| it.name()).as_ref() == Some(name)
+            };
+            catalog.tables.values().any(is_table)
+                || catalog.functions.iter().any(|(&oid, it)| oid >= FIRST_USER_OID && it.name == *name)
+        };
+        let names: Vec<String> =
+            (1..tokens.len()).filter(is_bare).filter_map(|at| tokens[at].name()).filter(is_reached).collect();
+        let oids: Vec<Oid> = catalog.tables.keys().chain(catalog.functions.keys()).copied().collect();
+        let rows = self.ask(AMBIGUOUS, &[(&names, Type::TEXT_ARRAY), (&oids, Type::OID_ARRAY)]).await?;
+        reach.objects.names.extend(names);
+        Ok(rows.iter().map(|row| row.get(0)).collect())
     }
 
     pub(super) async fn check_defaults(&self, declaration: &Declaration, types: &[Type]) -> Result<(), Stop> {

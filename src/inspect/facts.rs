@@ -50,8 +50,10 @@ impl Facts {
         const COUNT: Oid = 2803;
         const INT4_EQUALS: Oid = 96;
         let facts = Self::of(Some(queries));
-        let is_one =
-            |node: &Node| matches!(node.get("constvalue"), Value::Bytes(bytes) if bytes.starts_with(&[1, 0]));
+        let is_one = |node: &Node| {
+            matches!(node.get("constvalue"), Value::Bytes(bytes) if bytes.starts_with(&[1, 0]))
+                && !node.is("location", "-1")
+        };
         facts.is_understood()
             && facts.reads_the_clock
             && (facts.relations, facts.functions, facts.operators)

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use postgres_protocol::escape::escape_identifier;
-use tokio_postgres::types::{Kind, Oid, Type};
+use tokio_postgres::types::{Oid, Type};
 
 use super::builtins::{parses_a_date, runs_sql, searches_text, why_unsettled};
 use super::error::{Stop, unless_refused};
@@ -14,7 +14,7 @@ use super::source::{Name, Source, only_query};
 use crate::changes::Objects;
 use crate::dependencies::catalog::Function;
 use crate::dependencies::tree::Node;
-use crate::postgres::{FIRST_USER_OID, lexer};
+use crate::postgres::{FIRST_USER_OID, lexer, type_by_oid};
 
 impl Reach<'_> {
     /// It `is_called` by a node of the tree that has these `facts`, and not for an operator, a cast or an aggregate.
@@ -182,11 +182,7 @@ impl Inspector {
             let sql = format!(
                 "select larder_body.* from (select {arguments}) as {name}, lateral (\n{query}\n) as larder_body"
             );
-            let types: Vec<Type> = function
-                .arguments
-                .iter()
-                .map(|&(_, kind)| Type::new(String::new(), kind, Kind::Simple, String::new()))
-                .collect();
+            let types: Vec<Type> = function.arguments.iter().map(|&(_, kind)| type_by_oid(kind)).collect();
             let path = function.search_path.as_deref().filter(|_| !function.is_parsed);
             let parsed = unless_refused(self.parse_under(path, &sql, &types).await)?;
             // In the function, a FROM item's whole row comes before an argument.

@@ -96,12 +96,17 @@ impl Inspector {
                 && lexer::code(sql).any(|token| {
                     token.kind == lexer::Kind::String && lexer::names_the_clock(token.contents())
                 });
-            for block in self.check_that_it_runs(sql, declaration, &facts, &mut inspection).await? {
-                reach.follow_block(&block).await?;
+            if declaration.recorded_types.is_none() {
+                for block in self.check_that_it_runs(sql, declaration, &facts, &mut inspection).await? {
+                    reach.follow_block(&block).await?;
+                }
             }
             self.check_defaults(declaration, &inspection.parameters).await?;
         }
         reach.follow_statement(facts).await?;
+        if let Some(sql) = declaration.sql.as_ref().filter(|_| declaration.recorded_types.is_some()) {
+            inspection.ambiguous_names = self.ambiguous_names(sql, &mut reach).await?;
+        }
         let unseen = self.apply_declarations(declaration, &mut reach, &mut inspection).await?;
         if declaration.wants_cache && !inspection.writes {
             self.derive(declaration, &queries, unseen, &mut reach, &mut inspection).await?;
@@ -117,7 +122,6 @@ impl Inspector {
             ),
             (facts.reads_the_clock || has_clock_literal || parses_the_clock, "it reads the clock"),
             (facts.samples, "it uses TABLESAMPLE"),
-            (declaration.sql.is_none() && facts.relations.is_empty(), "its loader names no table"),
         ];
         inspection.unwatchable = reach.unwatchable(declaration.reads.is_some());
         inspection
@@ -127,6 +131,8 @@ impl Inspector {
         inspection.is_contained = self.is_contained(&reach).await?;
         inspection.sees_claims = declaration.sql.is_some()
             && if declaration.wants_cache { reach.may_read_claims() } else { !inspection.is_contained };
+        inspection.is_volatile =
+            !facts.is_understood() || reach.catalog.functions.values().any(|it| it.volatility == 'v');
         inspection.has_row_security = reach.catalog.tables.values().any(|table| table.has_row_security);
         inspection.bypassed = reach.bypassed.iter().filter(|_| declaration.sql.is_some()).cloned().collect();
         inspection.leeway = order::leeway(&queries, &reach.catalog, &builtins);
@@ -165,7 +171,11 @@ impl Inspector {
             (&lists.members as _, Type::OID_ARRAY),
         ];
         // As the feed will read them, which has the connection's role.
-        let sql = format!("select {}", Versions::SQL);
+        let sql = format!(
+            "select {}, current_user::text, pg_snapshot_xmax(s)::text::bigint - (select count(*) from pg_snapshot_xip(s)) \
+             from pg_current_snapshot() as s",
+            Versions::SQL
+        );
         let row = pipelined(
             &self.session,
             "rollback to connected",
@@ -178,6 +188,7 @@ impl Inspector {
         let settings = self.read_settings(connector).await?;
         for inspection in inspections.iter_mut().flatten() {
             inspection.versions = versions.subset(&inspection.objects);
+            (inspection.role, inspection.position) = (row.get(1), row.get(2));
             inspection.settings = settings.clone();
         }
         Ok(())

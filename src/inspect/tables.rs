@@ -105,9 +105,12 @@ impl Inspector {
     ) -> Result<(), Stop> {
         let catalog = &reach.catalog;
         let walked = match queries {
-            [query] if reach.facts.is_understood() => {
-                statement_occurrences(query, catalog, &declaration.parameters)
-            }
+            [query] if reach.facts.is_understood() => statement_occurrences(
+                query,
+                catalog,
+                &declaration.parameters,
+                declaration.recorded_types.is_some(),
+            ),
             _ => None,
         };
         if let Some(occurrences) = walked.or(queries.is_empty().then(Vec::new)) {
@@ -116,6 +119,10 @@ impl Inspector {
                 reach.unsettled.push("it reads xmax, cmin or cmax, which a lock changes".into());
             }
             inspection.derived = derive(occurrences, &unseen, catalog, declaration.ignored_rule);
+            if declaration.sql.is_none() {
+                inspection.derived.reads.iter_mut().for_each(|read| read.trigger.keys_on_indexes = true);
+                return Ok(());
+            }
             let Some(sql) = inspection.derived.sql_for_tags() else { return Ok(()) };
             if unless_refused(self.parse(&sql, &inspection.parameters).await)?.is_some() {
                 return Ok(());

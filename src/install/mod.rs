@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use tokio::time::sleep;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::{Client, SimpleQueryMessage};
+use tokio_postgres::types::Type;
+use tokio_postgres::{Client, Row, SimpleQueryMessage};
 
 use crate::changes::installed_version;
 use crate::clock::Moment;
@@ -36,6 +37,8 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
 pub struct Trigger {
     pub table: String,
     pub keys: BTreeSet<String>,
+    /// Whether the first column of each index is a key too, for statements that are not known yet.
+    pub keys_on_indexes: bool,
     /// `None` for every update, whatever it changes.
     pub columns: Option<BTreeSet<String>>,
 }
@@ -43,15 +46,18 @@ pub struct Trigger {
 impl Trigger {
     pub fn widen(&mut self, other: Self) {
         self.keys.extend(other.keys);
+        self.keys_on_indexes |= other.keys_on_indexes;
         self.columns = self.columns.take().zip(other.columns).map(|(own, other)| &own | &other);
     }
 
     fn sql(&self, narrows: bool) -> String {
         let (keys, columns) =
             (array(&self.keys, "text"), self.columns.as_ref().map_or("null".into(), |it| array(it, "text")));
+        let table = escape_literal(&self.table);
+        let keys =
+            if self.keys_on_indexes { format!("{keys} || larder.indexed_columns({table})") } else { keys };
         format!(
-            "select larder.watch_table({}, {keys}, {columns}{});",
-            escape_literal(&self.table),
+            "select larder.watch_table({table}, {keys}, {columns}{});",
             if narrows { ", true" } else { "" }
         )
     }
@@ -153,6 +159,25 @@ fn schema(serving_role: Option<&str>) -> String {
     let grant =
         serving_role.map(|role| format!("\ngrant usage on schema larder to {};\n", escape_identifier(role)));
     format!("{SCHEMA}{}", grant.unwrap_or_default())
+}
+
+/// Triggers for any statement on these tables, and on those of these schemas. Names are as SQL writes them.
+pub async fn triggers_for_any_statement(
+    client: &Client,
+    schemas: &[String],
+    tables: &[String],
+) -> Result<Vec<Trigger>> {
+    const TABLES: &str = "select format('%I.%I', nspname, relname), relkind in ('r', 'p') \
+         from pg_class c join pg_namespace n on n.oid = relnamespace where c.oid = any($2::regclass[]) \
+           or n.oid = any($1::regnamespace[]) and relkind in ('r', 'p') and not relispartition and relname !~ '^larder_' \
+             and not exists (select from pg_depend where (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e'))";
+    let rows = client.query_typed(TABLES, &[(&schemas, Type::TEXT_ARRAY), (&tables, Type::TEXT_ARRAY)]).await;
+    let trigger = |row: Row| {
+        let table: String = row.get(0);
+        ensure!(row.get::<_, bool>(1), "{table} is not a table; name the tables that it reads");
+        Ok(Trigger { table, keys: BTreeSet::new(), keys_on_indexes: true, columns: None })
+    };
+    rows.map_err(|error| anyhow!(describe(&error)))?.into_iter().map(trigger).collect()
 }
 
 /// Drops the triggers before the log, or the writes in between would fail.

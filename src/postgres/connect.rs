@@ -7,18 +7,20 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinHandle};
 use tokio::time::{sleep, timeout};
 use tokio_postgres::error::{DbError, SqlState};
 use tokio_postgres::types::Type;
-use tokio_postgres::{AsyncMessage, CancelToken, Client, Config, Error};
+use tokio_postgres::{AsyncMessage, CancelToken, Client, Config, Connection, Error};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::url::Keywords;
-use super::{Failure, describe, tls};
+use super::{Failure, describe, tapped, tls};
 
 /// The first column fails on a standby. The second is true when this connection's own start-up
 /// packet reached the backend, which a pooler such as PgBouncer never passes on. The third is true
@@ -39,9 +41,13 @@ const POOLER_SETTINGS: [&str; 8] = [
     "timezone",
 ];
 
+type Notices = Option<mpsc::Sender<DbError>>;
+
 pub struct Connector {
     hosts: Vec<Vec<Config>>,
     tls: MakeRustlsConnect,
+    /// Whether what its connections run can be [recorded](super::Recording).
+    pub is_tapped: bool,
     host_timeout: Duration,
     /// Tried first, so that only one connection pays for a silent host after a failover.
     last_good: AtomicUsize,
@@ -60,6 +66,7 @@ impl Connector {
             Ok(Self {
                 hosts: keywords.hosts()?,
                 tls: tls::connector(&keywords)?,
+                is_tapped: false,
                 host_timeout: keywords.connect_timeout()?,
                 last_good: AtomicUsize::new(0),
                 pooled: AtomicBool::new(false),
@@ -103,7 +110,7 @@ impl Connector {
     }
 
     /// A connection outside the pool. The server's notices go to `notices`.
-    pub async fn session(&self, notices: Option<mpsc::Sender<DbError>>) -> Result<Session, Failure> {
+    pub async fn session(&self, notices: Notices) -> Result<Session, Failure> {
         match timeout(self.deadline(), self.connect(notices)).await {
             Ok(Ok((client, driver))) => Ok(Session { client, driver: driver.abort_handle() }),
             // These two do not mend themselves, so start-up must tell them from an outage.
@@ -116,10 +123,7 @@ impl Connector {
     }
 
     /// The caller sets the deadline for the last host.
-    pub(super) async fn connect(
-        &self,
-        notices: Option<mpsc::Sender<DbError>>,
-    ) -> Result<(Client, JoinHandle<()>), Error> {
+    pub(super) async fn connect(&self, notices: Notices) -> Result<(Client, JoinHandle<()>), Error> {
         let first = self.last_good.load(Relaxed);
         let host = |turn: usize| self.connect_host((first + turn) % self.hosts.len(), &notices);
         let last = self.hosts.len() - 1;
@@ -131,28 +135,15 @@ impl Connector {
         host(last).await
     }
 
-    async fn connect_host(
-        &self,
-        index: usize,
-        notices: &Option<mpsc::Sender<DbError>>,
-    ) -> Result<(Client, JoinHandle<()>), Error> {
+    async fn connect_host(&self, index: usize, notices: &Notices) -> Result<(Client, JoinHandle<()>), Error> {
         let ways = &self.hosts[index];
-        let mut outcome = ways[0].connect(self.tls.clone()).await;
+        let mut outcome = self.open(&ways[0], notices).await;
         if let (Err(error), Some(fallback)) = (&outcome, ways.get(1))
             && error.code().is_none_or(|code| *code == SqlState::INVALID_AUTHORIZATION_SPECIFICATION)
         {
-            outcome = fallback.connect(self.tls.clone()).await.or(outcome);
+            outcome = self.open(fallback, notices).await.or(outcome);
         }
-        let (client, mut connection) = outcome?;
-
-        let notices = notices.clone();
-        let mut driver = Box::pin(async move {
-            while let Some(Ok(message)) = poll_fn(|context| connection.poll_message(context)).await {
-                if let (AsyncMessage::Notice(notice), Some(notices)) = (message, &notices) {
-                    let _ = notices.try_send(notice);
-                }
-            }
-        });
+        let (client, mut driver) = outcome?;
         // The driver is spawned only afterwards, so that giving up here closes the socket.
         let name = ways[0].get_application_name();
         let arguments = [(&name as _, Type::TEXT)];
@@ -170,11 +161,48 @@ impl Connector {
         Ok((client, tokio::spawn(driver)))
     }
 
+    async fn open(
+        &self,
+        config: &Config,
+        notices: &Notices,
+    ) -> Result<(Client, BoxFuture<'static, ()>), Error> {
+        if self.is_tapped {
+            let (socket, tls) = tapped::open(config, &self.tls).await;
+            return config
+                .connect_raw(socket, tls)
+                .await
+                .map(|(client, it)| (client, drive(it, notices.clone())));
+        }
+        config.connect(self.tls.clone()).await.map(|(client, it)| (client, drive(it, notices.clone())))
+    }
+
     /// Asks Postgres to stop what a connection is running.
     pub(super) async fn cancel(&self, token: CancelToken) {
+        let cancel = async {
+            if self.is_tapped {
+                let (socket, tls) =
+                    tapped::open(&self.hosts[self.last_good.load(Relaxed)][0], &self.tls).await;
+                return token.cancel_query_raw(socket, tls).await;
+            }
+            token.cancel_query(self.tls.clone()).await
+        };
         // If this fails, the statement timeout still ends the query.
-        let _ = timeout(self.host_timeout, token.cancel_query(self.tls.clone())).await;
+        let _ = timeout(self.host_timeout, cancel).await;
     }
+}
+
+fn drive<S, T>(mut connection: Connection<S, T>, notices: Notices) -> BoxFuture<'static, ()>
+where
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    Box::pin(async move {
+        while let Some(Ok(message)) = poll_fn(|context| connection.poll_message(context)).await {
+            if let (AsyncMessage::Notice(notice), Some(notices)) = (message, &notices) {
+                let _ = notices.try_send(notice);
+            }
+        }
+    })
 }
 
 /// A connection that is closed when dropped, even if the server has stopped answering.

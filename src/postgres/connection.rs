@@ -14,8 +14,8 @@ use tokio::time::timeout;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Error, Statement};
 
-use super::admission::Permit;
-use super::{Access, CLAIMS, Connector, Locals, Prepared, Query, pipelined, set_all};
+use super::{CLAIMS, Connector, Locals, Prepared, Query, pipelined, set_all};
+use crate::admission::{Access, Permit};
 
 /// How long an abandoned query may take to finish by itself before it is cancelled.
 const ABANDON_GRACE: Duration = Duration::from_millis(20);

@@ -1,6 +1,5 @@
-//! Connections to the Postgres primary: URLs, TLS, the pool and admission to it.
+//! Connections to the Postgres primary: URLs, TLS and the pool.
 
-mod admission;
 mod connect;
 mod connection;
 mod failure;
@@ -9,19 +8,22 @@ mod passfile;
 mod pool;
 mod prepared;
 mod query;
-mod shares;
+mod tap;
+mod tapped;
 mod tls;
 mod url;
 mod uses;
 
-pub use admission::Queue;
 pub use connect::{Connector, Session};
 pub use connection::{Connection, Mode, release_all};
 pub use failure::{Failure, describe, is_raised};
 pub use pool::Database;
 pub use prepared::Prepared;
-pub use query::{CLAIMS, Locals, Query, Text, base_type, holds_a_date, pipelined, set_all};
-pub use shares::Access;
+pub use query::{
+    CLAIMS, Locals, Query, Run, Text, Value, array_of, base_type, holds_a_date, pipelined, quote_element,
+    set_all, type_by_oid,
+};
+pub use tap::Recording;
 pub use uses::Uses;
 
 /// An expression that differs between two servers, two databases, or two runs of one server.

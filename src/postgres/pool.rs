@@ -11,9 +11,9 @@ use tokio::task::JoinHandle;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Config, Error};
 
-use super::admission::{Admission, Queue};
 use super::connection::limit_statements;
-use super::{Access, Connection, Connector, Failure, describe, is_raised};
+use super::{Connection, Connector, Failure, describe, is_raised};
+use crate::admission::{Access, Admission, Queue};
 use crate::clock::Moment;
 use crate::metrics::Metrics;
 use crate::settings::{Settings, given};
@@ -28,8 +28,10 @@ pub struct Database {
 }
 
 impl Database {
-    pub fn new(settings: &Settings, metrics: Arc<Metrics>) -> Result<Self> {
-        let connector = Arc::new(Connector::new("DATABASE_URL", given(&settings.database_url))?);
+    pub fn new(settings: &Settings, is_tapped: bool, metrics: Arc<Metrics>) -> Result<Self> {
+        let mut connector = Connector::new("DATABASE_URL", given(&settings.database_url))?;
+        connector.is_tapped = is_tapped;
+        let connector = Arc::new(connector);
         let timeout = Duration::from_millis(settings.query_timeout_ms);
         let size = usize::from(settings.db_pool.max(1));
         let retired_at = Arc::new(Mutex::new(Instant::now()));

@@ -1,11 +1,12 @@
 //! A statement with typed parameters, and how it is sent.
 
 use std::error::Error as StdError;
+use std::sync::Arc;
 
 use bytes::BytesMut;
 use futures_util::future::join3;
 use postgres_protocol::escape::escape_literal;
-use tokio_postgres::types::{Format, IsNull, Kind, ToSql, Type, to_sql_checked};
+use tokio_postgres::types::{Format, IsNull, Kind, Oid, ToSql, Type, to_sql_checked};
 use tokio_postgres::{Client, Error, Row, Statement};
 
 pub struct Query {
@@ -84,6 +85,60 @@ impl ToSql for Text {
     }
 
     to_sql_checked!();
+}
+
+/// One execution of a statement, as another driver sent it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Run {
+    pub sql: Arc<str>,
+    /// Those that the driver named. Zero leaves one to Postgres.
+    pub types: Arc<[Oid]>,
+    pub values: Vec<Value>,
+}
+
+/// A parameter as it goes over the wire.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Value {
+    Null,
+    Text(String),
+    Binary(Vec<u8>),
+}
+
+impl ToSql for Value {
+    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn StdError + Sync + Send>> {
+        match self {
+            Self::Null => return Ok(IsNull::Yes),
+            Self::Text(text) => out.extend_from_slice(text.as_bytes()),
+            Self::Binary(bytes) => out.extend_from_slice(bytes),
+        }
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    fn encode_format(&self, _: &Type) -> Format {
+        if matches!(self, Self::Binary(_)) { Format::Binary } else { Format::Text }
+    }
+
+    to_sql_checked!();
+}
+
+/// For a parameter of a statement that is to be prepared, where only the OID is sent.
+pub fn type_by_oid(oid: Oid) -> Type {
+    Type::new(String::new(), oid, Kind::Simple, String::new())
+}
+
+/// For an element of an array or a field of a record.
+pub fn quote_element(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+}
+
+/// The text of an array, from elements that are quoted already.
+pub fn array_of(items: Vec<Option<String>>) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.unwrap_or("NULL".into())).collect();
+    format!("{{{}}}", items.join(","))
 }
 
 /// The type under any domains.

@@ -3,10 +3,12 @@
 use std::ops::Range;
 
 use actix_web::http::Method;
+use actix_web::http::header::{AUTHORIZATION, COOKIE, HeaderName};
 
 use super::diagnostic::{Complaint, closest};
 use super::file::{Origin, RouteFile};
 use super::json::DEEPEST;
+use crate::http::names::is_hop_by_hop;
 
 impl RouteFile {
     pub(super) fn check_parameters(
@@ -59,12 +61,39 @@ impl RouteFile {
         }
     }
 
+    pub(super) fn check_upstream(&self, complaints: &mut Vec<Complaint>) {
+        let policy = &self.directives.policy;
+        let is_own = |name: &&HeaderName| {
+            is_hop_by_hop(name.as_str())
+                || name.as_str().starts_with("if-")
+                || ["accept-encoding", "content-length", "range"].contains(&name.as_str())
+                || policy.is_public && [AUTHORIZATION, COOKIE].contains(name)
+        };
+        for (name, span) in self.directives.all() {
+            let (message, help) = match *name {
+                "upstream" if self.method != Method::GET => (
+                    "`@upstream` is only for GET routes".into(),
+                    "delete the file: a request with no route passes through",
+                ),
+                "vary" if let Some(header) = policy.vary.iter().find(is_own) => (
+                    format!("an answer cannot vary by `{header}`"),
+                    "remove it; without `@public`, Authorization and Cookie are in the key",
+                ),
+                "cache" if policy.cache == Some(true) => continue,
+                "upstream" | "vary" | "public" | "max-age" | "fresh-within" | "stale-if-error" => continue,
+                _ => (format!("`@{name}` is not for a route that the app answers"), "remove this line"),
+            };
+            complaints.push(Complaint::new(span.clone(), message).help(help));
+        }
+    }
+
     pub(super) fn check_directives(&self, complaints: &mut Vec<Complaint>) {
         let directives = &self.directives;
         let policy = &directives.policy;
         let is_open = policy.is_public || policy.has_optional_token;
         let is_redirect = policy.status.is_some_and(|status| status.is_redirection());
         for (name, conflicts, message, help) in [
+            ("vary", true, "`@vary` is only for a route that an app answers", "remove this line"),
             (
                 "require",
                 policy.is_public,

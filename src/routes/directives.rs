@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use actix_web::http::StatusCode;
+use actix_web::http::header::HeaderName;
 
 use super::diagnostic::{Complaint, closest};
 use crate::endpoint::Policy;
@@ -11,7 +12,7 @@ use crate::http::HeaderTemplate;
 use crate::postgres::lexer::{self, Kind, Token};
 
 /// Each directive, with an example of it.
-const DIRECTIVES: [(&str, &str); 16] = [
+const DIRECTIVES: [(&str, &str); 18] = [
     ("public", "@public"),
     ("optional-token", "@optional-token"),
     ("role", "@role reporter"),
@@ -28,8 +29,10 @@ const DIRECTIVES: [(&str, &str); 16] = [
     ("reads", "@reads rental, inventory` or `@reads nothing"),
     ("fresh-within", "@fresh-within 60s"),
     ("stale-if-error", "@stale-if-error 300"),
+    ("upstream", "@upstream 60s"),
+    ("vary", "@vary X-Tenant"),
 ];
-const REPEATABLE: [&str; 5] = ["header", "require", "param", "watch", "reads"];
+const REPEATABLE: [&str; 6] = ["header", "vary", "require", "param", "watch", "reads"];
 
 /// A claim that a token must have.
 #[derive(Clone, Debug, PartialEq)]
@@ -106,6 +109,11 @@ impl Directives {
         self.seen.iter().filter(move |(seen, _)| *seen == name).map(|(_, span)| span.clone())
     }
 
+    /// The names of those that were given, each with its place.
+    pub fn all(&self) -> &[Located<&'static str>] {
+        &self.seen
+    }
+
     pub fn headers(&self) -> impl Iterator<Item = Located<&HeaderTemplate>> {
         self.policy.headers.iter().zip(self.places_of("header"))
     }
@@ -126,6 +134,13 @@ impl Directives {
             "optional-token" => policy.has_optional_token = argument.is_empty().then_some(true)?,
             "row-security" => policy.may_bypass = argument.eq_ignore_ascii_case("bypass").then_some(true)?,
             "header" => policy.headers.push(HeaderTemplate::parse(argument)?),
+            "upstream" => policy.upstream = Some(duration(argument).filter(|life| !life.is_zero())?),
+            "vary" => policy.vary.extend(
+                argument
+                    .split(',')
+                    .map(|name| name.trim().parse().ok())
+                    .collect::<Option<Vec<HeaderName>>>()?,
+            ),
             "role" => {
                 let [name] = lexer::tokens(argument).collect::<Vec<_>>()[..] else { return None };
                 self.role = Some(name.name()?);

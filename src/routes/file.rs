@@ -61,7 +61,11 @@ impl RouteFile {
     pub fn parse(source: SourceFile) -> Result<Self, (SourceFile, Vec<Complaint>)> {
         let mut complaints = Vec::new();
         let header = Header::read(&source.text, &mut complaints);
-        let sql = Sql::read(&source.text).map_err(|complaint| complaints.push(complaint));
+        // Also if the line cannot be read, which is then the only error.
+        let is_upstream = header.directives.policy.upstream.is_some()
+            || complaints.iter().any(|it| it.message.starts_with("`@upstream`"));
+        let sql = if is_upstream { Sql::none(&source.text) } else { Sql::read(&source.text) }
+            .map_err(|complaint| complaints.push(complaint));
         let (Some(route), Ok(sql)) = (header.route, sql) else { return Err((source, complaints)) };
 
         let origins = sql
@@ -82,8 +86,12 @@ impl RouteFile {
             origins,
             first_line: span,
         };
-        file.check_parameters(&variables, &mut complaints);
-        file.check_directives(&mut complaints);
+        if is_upstream {
+            file.check_upstream(&mut complaints);
+        } else {
+            file.check_parameters(&variables, &mut complaints);
+            file.check_directives(&mut complaints);
+        }
         if complaints.is_empty() { Ok(file) } else { Err((file.source, complaints)) }
     }
 
@@ -102,6 +110,7 @@ impl RouteFile {
         let callers = match (definition.policy.is_public, claims.is_empty()) {
             (true, _) if definition.policy.has_optional_token => "no token".into(),
             (true, _) => "public".into(),
+            (false, _) if definition.policy.upstream.is_some() => "the app checks the caller".into(),
             (false, true) => "any token".into(),
             (false, false) => format!("a token with {}", claims.join(" and ")),
         };
@@ -126,10 +135,20 @@ impl RouteFile {
                 .expect("it was checked"),
         });
         let default = |(index, origin): (usize, &Origin)| Some((index, origin.default()?.clone()?));
+        let (method, pattern, policy) =
+            (self.method.clone(), self.path.clone(), Policy { is_public, ..directives.policy.clone() });
+        if policy.upstream.is_some() {
+            return Definition {
+                method,
+                pattern,
+                policy,
+                declaration: Declaration { wants_cache: true, ..Declaration::default() },
+            };
+        }
         Definition {
-            method: self.method.clone(),
-            pattern: self.path.clone(),
-            policy: Policy { is_public, ..directives.policy.clone() },
+            method,
+            pattern,
+            policy,
             declaration: Declaration {
                 sql: Some(self.sql.text.clone()),
                 wrapped: wrapped(
@@ -140,6 +159,7 @@ impl RouteFile {
                 ),
                 parameters: self.parameter_names().map(|name| name.replace('"', "")).collect(),
                 wants_cache: self.method == Method::GET && directives.policy.cache.unwrap_or(is_public),
+                recorded_types: None,
                 role: directives.role.as_deref().or(roles.of(is_public)).map(str::to_owned),
                 ignored_rule: None,
                 json_parameter: self.origins.iter().position(|origin| *origin == Origin::WholeBody),

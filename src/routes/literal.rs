@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use tokio_postgres::types::{Field, Kind, Type};
 
 use super::json::Object;
-use crate::postgres::{base_type, holds_a_date};
+use crate::postgres::{array_of, base_type, holds_a_date, quote_element};
 
 /// It completes a sentence that begins with the parameter's name, and never repeats the value.
 pub type Refusal = Cow<'static, str>;
@@ -44,8 +44,9 @@ pub fn check_dates(text: &str, kind: &Type, is_date: bool, fields: &[String]) ->
 pub fn from_texts(mut texts: Vec<Cow<'_, str>>, kind: &Type) -> Result<String, Refusal> {
     match base_type(kind).kind() {
         Kind::Array(element) => {
-            let quoted = texts.iter().map(|text| unambiguous(text, element).map(|()| Some(quote(text))));
-            Ok(array(quoted.collect::<Result<Vec<_>, _>>()?))
+            let quoted =
+                texts.iter().map(|text| unambiguous(text, element).map(|()| Some(quote_element(text))));
+            Ok(array_of(quoted.collect::<Result<Vec<_>, _>>()?))
         }
         _ if texts.len() > 1 => Err("is given more than once".into()),
         _ => from_text(texts.pop().unwrap_or_default(), kind),
@@ -69,10 +70,10 @@ pub fn from_json(json: &RawValue, kind: &Type) -> Result<Option<String>, Refusal
         (b'[', Kind::Array(element)) => {
             let item = |item: &RawValue| match item.get().starts_with('[') && !is_json(base_type(element)) {
                 true => from_json(item, kind),
-                false => Ok(from_json(item, element)?.map(|text| quote(&text))),
+                false => Ok(from_json(item, element)?.map(|text| quote_element(&text))),
             };
             let items: Vec<&RawValue> = serde_json::from_str(text).map_err(|_| "is not an array")?;
-            Ok(Some(array(items.into_iter().map(item).collect::<Result<Vec<_>, _>>()?)))
+            Ok(Some(array_of(items.into_iter().map(item).collect::<Result<Vec<_>, _>>()?)))
         }
         (_, Kind::Array(_)) => Err("must be an array".into()),
         (b'{', Kind::Composite(fields)) => record(json, fields).map(Some),
@@ -103,21 +104,11 @@ fn record(json: &RawValue, fields: &[Field]) -> Result<String, Refusal> {
     }
     let text = |field: &Field| -> Result<String, Refusal> {
         let Some(json) = object.get(field.name())? else { return Ok(String::new()) };
-        Ok(from_json(json, field.type_())?.map(|text| quote(&text)).unwrap_or_default())
+        Ok(from_json(json, field.type_())?.map(|text| quote_element(&text)).unwrap_or_default())
     };
     let located =
         |field: &Field| text(field).map_err(|why| format!("has a field `{}` that {why}", field.name()));
     Ok(format!("({})", fields.iter().map(located).collect::<Result<Vec<_>, _>>()?.join(",")))
-}
-
-/// For an element of an array or a field of a record.
-fn quote(text: &str) -> String {
-    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
-}
-
-fn array(items: Vec<Option<String>>) -> String {
-    let items: Vec<String> = items.into_iter().map(|item| item.unwrap_or("NULL".into())).collect();
-    format!("{{{}}}", items.join(","))
 }
 
 /// Postgres reads these by the server's settings, which the caller does not know.

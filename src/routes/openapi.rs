@@ -17,7 +17,7 @@ enum Direction {
 
 pub fn openapi(table: &RouteTable, server: &str) -> Value {
     let mut paths = json!({});
-    for route in &table.routes {
+    for route in table.routes.iter().filter(|route| route.file.directives.policy.upstream.is_none()) {
         if let Some(plan) = &*route.endpoint(true).plan() {
             paths[&route.file.path][route.file.method.as_str().to_lowercase()] = operation(route, plan);
         }

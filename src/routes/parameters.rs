@@ -43,6 +43,18 @@ pub struct Sql {
 }
 
 impl Sql {
+    /// For a file that must have no statement.
+    pub fn none(file: &str) -> Result<Self, Complaint> {
+        match lexer::code(file).find(|token| !token.is(&[";"])) {
+            None => Ok(Self { text: String::new(), parameters: Vec::new(), anchors: vec![(0, 0)] }),
+            Some(first) => Err(Complaint::new(
+                first.start..first.end(),
+                "the app answers this route, so it has no statement",
+            )
+            .help("remove the SQL, or `@upstream`")),
+        }
+    }
+
     /// `file` is the whole route file; what comes before the statement is comments.
     pub fn read(file: &str) -> Result<Self, Complaint> {
         let tokens = statement(file)?;

@@ -38,9 +38,10 @@ impl Cors {
 
     pub fn apply(&self, request: &RequestHead, response: &mut HeaderMap) {
         // Also without an Origin, or a shared cache would give that answer to a browser.
-        let vary =
-            response.get(VARY).map_or(b"Origin".to_vec(), |vary| [vary.as_bytes(), b", Origin"].concat());
-        response.insert(VARY, HeaderValue::from_bytes(&vary).expect("it was a header value"));
+        let names: Vec<&[u8]> =
+            response.get_all(VARY).map(HeaderValue::as_bytes).chain([&b"Origin"[..]]).collect();
+        response
+            .insert(VARY, HeaderValue::from_bytes(&names.join(&b", "[..])).expect("they were header values"));
 
         let is_listed =
             |origin: &&HeaderValue| self.origins.iter().any(|listed| listed == "*" || *origin == listed);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use actix_web::dev::{Payload, RequestHead, ServiceRequest, ServiceResponse};
-use actix_web::http::header::{ALLOW, HeaderValue};
+use actix_web::http::header::{ACCESS_CONTROL_REQUEST_METHOD, ALLOW, HeaderValue};
 use actix_web::http::{ConnectionType, Method, StatusCode};
 use actix_web::{HttpRequest, HttpResponse};
 use futures_util::future::Either;
@@ -17,6 +17,7 @@ use super::{Service, body};
 use crate::clock::Moment;
 use crate::http::{Precondition, Problem};
 use crate::routes::{Route, normalize};
+use crate::upstream::Upstream;
 
 const LONGEST_URL: usize = 8 << 10;
 
@@ -41,10 +42,13 @@ impl Service {
     }
 
     /// A hit in memory. Anything else, errors included, is left to [`Self::answer`].
-    fn answer_at_once(&self, request: &RequestHead, arrived: Moment) -> Option<HttpResponse> {
+    fn answer_at_once(&'static self, request: &RequestHead, arrived: Moment) -> Option<HttpResponse> {
         let table = self.table.load();
         let path = normalize(request.uri.path());
         let found = table.as_ref()?.find(&request.method, &path)?;
+        if let Some(upstream) = self.app_of(found.0) {
+            return upstream.answer_at_once(found.0.endpoint(false), request, &path, arrived);
+        }
         let has_caller = needs_a_caller(found.0, request);
         let endpoint = found.0.endpoint(has_caller);
         if !endpoint.definition().wants_cache() || url_length(request) > LONGEST_URL {
@@ -64,52 +68,63 @@ impl Service {
         payload: Payload,
         arrived: Moment,
     ) -> HttpResponse {
-        let path = &normalize(path);
-        let unmatched = |problem: Problem| problem.respond(request.headers(), "unmatched");
-        let response = match self.table.load_full() {
-            _ if url_length(request) > LONGEST_URL => unmatched(Problem::new(
-                StatusCode::URI_TOO_LONG,
-                "url_too_long",
-                "The URL is longer than 8 KiB.",
-            )),
-            None => unmatched(Problem::new(
+        let (raw_path, path, table) = (path, &normalize(path), self.table.load_full());
+        let found = table.as_ref().and_then(|table| table.find(&request.method, path));
+        let is_preflight = self.cors.is_some()
+            && request.method == Method::OPTIONS
+            && request.headers().contains_key(ACCESS_CONTROL_REQUEST_METHOD);
+        let response = match (&table, found, &self.upstream) {
+            (None, ..) => Err(Problem::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "database_unavailable",
                 "The database has not been reached yet.",
             )),
-            Some(table) => match table.find(&request.method, path) {
-                Some(found) => {
-                    let route = found.0;
-                    let read = || table.find(&Method::GET, path);
-                    let answer = self.answer_route(found, read, request, payload, arrived).await;
-                    return answer
-                        .unwrap_or_else(|problem| route.endpoint(true).refuse(request, arrived, problem));
+            (_, None, Some(_)) if is_preflight => Ok(allowing(
+                HttpResponse::new(StatusCode::NO_CONTENT),
+                "DELETE, GET, HEAD, PATCH, POST, PUT, OPTIONS",
+            )),
+            (_, None, Some(upstream)) => {
+                let target = request
+                    .uri
+                    .query()
+                    .map_or_else(|| raw_path.to_owned(), |query| format!("{raw_path}?{query}"));
+                upstream.pass(request, &target, payload).await
+            }
+            _ if url_length(request) > LONGEST_URL => {
+                Err(Problem::new(StatusCode::URI_TOO_LONG, "url_too_long", "The URL is longer than 8 KiB."))
+            }
+            (_, Some((route, _)), _) if let Some(upstream) = self.app_of(route) => {
+                return upstream.answer(route.endpoint(false), request, path, arrived).await;
+            }
+            (Some(table), Some(found), _) => {
+                let route = found.0;
+                let read = || table.find(&Method::GET, path).filter(|(read, _)| self.app_of(read).is_none());
+                let answer = self.answer_route(found, read, request, payload, arrived).await;
+                return answer
+                    .unwrap_or_else(|problem| route.endpoint(true).refuse(request, arrived, problem));
+            }
+            (Some(table), None, None) => match table.methods_at(path) {
+                None => Err(Problem::new(StatusCode::NOT_FOUND, "no_route", "No route has this path.")),
+                Some(methods) if request.method == Method::OPTIONS => {
+                    Ok(allowing(HttpResponse::new(StatusCode::NO_CONTENT), &methods))
                 }
-                None => match table.methods_at(path) {
-                    None => {
-                        unmatched(Problem::new(StatusCode::NOT_FOUND, "no_route", "No route has this path."))
-                    }
-                    Some(methods) => {
-                        let mut response = if request.method == Method::OPTIONS {
-                            HttpResponse::new(StatusCode::NO_CONTENT)
-                        } else {
-                            let detail = format!("This path takes {methods}.");
-                            unmatched(Problem::new(
-                                StatusCode::METHOD_NOT_ALLOWED,
-                                "method_not_allowed",
-                                detail,
-                            ))
-                        };
-                        response
-                            .headers_mut()
-                            .insert(ALLOW, HeaderValue::try_from(methods).expect("methods are ASCII"));
-                        response
-                    }
-                },
+                Some(methods) => {
+                    let problem = Problem::new(
+                        StatusCode::METHOD_NOT_ALLOWED,
+                        "method_not_allowed",
+                        format!("This path takes {methods}."),
+                    );
+                    Ok(allowing(problem.respond(request.headers(), "unmatched"), &methods))
+                }
             },
         };
+        let response = response.unwrap_or_else(|problem| problem.respond(request.headers(), "unmatched"));
         self.unmatched.record(&request.method, response.status(), None, arrived);
         response
+    }
+
+    fn app_of(&self, route: &Route) -> Option<&Upstream> {
+        self.upstream.as_ref().filter(|_| route.file.directives.policy.upstream.is_some())
     }
 
     async fn authorize<'a>(
@@ -149,7 +164,8 @@ impl Service {
         };
 
         // It is judged by what the GET route gives this caller for the same URL.
-        let read = read().ok_or_else(|| Precondition::cannot_be_judged("this path has no GET route"))?;
+        let read =
+            read().ok_or_else(|| Precondition::cannot_be_judged("this path has no GET route in SQL"))?;
         let refused = |_| Precondition::cannot_be_judged("a GET of this URL would be refused");
         let read = Box::pin(self.authorize(read, request, call.arrived)).await.map_err(refused)?;
         let read_plan = read.endpoint.plan().clone().expect("a route in the table has a plan");
@@ -167,6 +183,11 @@ impl Service {
         }
         ServiceResponse::new(request, response)
     }
+}
+
+fn allowing(mut response: HttpResponse, methods: &str) -> HttpResponse {
+    response.headers_mut().insert(ALLOW, HeaderValue::try_from(methods).expect("methods are ASCII"));
+    response
 }
 
 fn needs_a_caller(route: &Route, request: &RequestHead) -> bool {

@@ -95,9 +95,10 @@ impl Running {
         // opened and that other workers are using. So only the socket closes until all are idle.
         routes.pause().await;
         let _ = self.listener.shutdown(Shutdown::Read);
-        let Service { under_way, engine, .. } = self.service;
+        let Service { under_way, engine, upstream, .. } = self.service;
+        let longest = upstream.iter().fold(engine.database.timeout, |longest, it| longest.max(it.timeout));
         under_way.close();
-        let _ = tokio::time::timeout(engine.database.timeout + LAST_WRITES, under_way.wait()).await;
+        let _ = tokio::time::timeout(longest + LAST_WRITES, under_way.wait()).await;
         drop(self.listener);
         routes.stop(true).await;
         admin.stop(false).await;

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use actix_web::http::{Method, StatusCode};
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use arc_swap::ArcSwapOption;
 use futures_util::FutureExt;
 use tokio_util::task::TaskTracker;
@@ -29,9 +29,10 @@ pub use self::listen::{Listeners, Running};
 pub use self::settings::{ServerSettings, TokenSettings};
 pub use self::signing::sign;
 use self::{cors::Cors, tokens::Tokens};
-use crate::endpoint::{Endpoint, Meter};
+use crate::endpoint::{Endpoint, Meter, Policy};
 use crate::engine::Engine;
 use crate::routes::{Roles, RouteFile, RouteTable, read_folder};
+use crate::upstream::Upstream;
 
 /// What every worker shares.
 pub struct Service {
@@ -41,6 +42,7 @@ pub struct Service {
     tokens: Tokens,
     roles: Roles,
     cors: Option<Cors>,
+    upstream: Option<Upstream>,
     /// For requests that belong to no route.
     unmatched: Meter,
     is_draining: AtomicBool,
@@ -52,8 +54,10 @@ impl Service {
     /// It lives as long as the process, so that a request pays for no reference count.
     pub async fn start(settings: &ServerSettings) -> Result<&'static Self> {
         let (tokens, cors) = (Tokens::new(&settings.tokens)?, Cors::new(&settings.cors_origins)?);
-        let engine = Engine::start(settings.cache.clone()).await?;
-        let unmatched = Meter::new("unmatched", Method::GET, StatusCode::NOT_FOUND, &engine.metrics);
+        let engine = Engine::start(settings.cache.clone(), false).await?;
+        let upstream = Upstream::new(&settings.app, cors.is_some(), &engine.feed, &engine.metrics)?;
+        let usual = if upstream.is_some() { StatusCode::OK } else { StatusCode::NOT_FOUND };
+        let unmatched = Meter::new("unmatched", Method::GET, usual, &engine.metrics);
         let table = ArcSwapOption::empty();
         let service = Box::leak(Box::new(Self {
             engine,
@@ -61,6 +65,7 @@ impl Service {
             tokens,
             roles: settings.roles.clone(),
             cors,
+            upstream,
             unmatched,
             is_draining: false.into(),
             under_way: TaskTracker::new(),
@@ -75,12 +80,18 @@ impl Service {
 
     /// Reads a folder's routes, without the database.
     pub fn read_routes(&self, folder: &Path) -> Result<Vec<RouteFile>> {
-        let (files, diagnostics) = read_folder(folder);
+        let (mut files, diagnostics) = read_folder(folder);
         if !diagnostics.is_empty() {
             bail!(diagnostics);
         }
+        for file in files.iter_mut().filter(|file| file.directives.policy.upstream.is_some()) {
+            let unset =
+                || format!("{} has `@upstream`, and LARDER_UPSTREAM is not set", file.source.path.display());
+            self.upstream.as_ref().with_context(unset)?.adjust(&mut file.directives.policy);
+        }
+        let needs_a_key = |policy: &Policy| !policy.is_public && policy.upstream.is_none();
         if let Some(file) =
-            files.iter().find(|file| !file.directives.policy.is_public && !self.tokens.has_a_key())
+            files.iter().find(|file| needs_a_key(&file.directives.policy) && !self.tokens.has_a_key())
         {
             bail!(
                 "{} needs a token, and neither LARDER_JWT_SECRET nor LARDER_JWKS_URL is set. Set one, or mark the route `@public`",

@@ -6,6 +6,7 @@ use clap::{Args, value_parser};
 use crate::Settings;
 use crate::routes::Roles;
 use crate::settings::given;
+use crate::upstream::UpstreamSettings;
 
 #[derive(Args, Clone)]
 pub struct ServerSettings {
@@ -17,6 +18,9 @@ pub struct ServerSettings {
 
     #[command(flatten)]
     pub roles: Roles,
+
+    #[command(flatten)]
+    pub app: UpstreamSettings,
 
     /// The address of the routes
     #[arg(long, env = "LARDER_LISTEN", value_name = "LARDER_LISTEN", default_value = "127.0.0.1:8080")]

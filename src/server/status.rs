@@ -28,6 +28,7 @@ struct RouteReport {
     method: String,
     path: String,
     caching: String,
+    dependencies: Vec<String>,
     requests: Counts,
 }
 
@@ -48,12 +49,8 @@ pub fn report(service: &Service) -> Report {
     let routes = table.iter().flat_map(|table| &table.routes).map(|route| {
         let name = (route.file.method.to_string(), route.file.path.clone());
         let requests = counts.remove(&name).unwrap_or_default();
-        RouteReport {
-            method: name.0,
-            path: name.1,
-            caching: route.endpoint(false).describe_caching(),
-            requests,
-        }
+        let (caching, dependencies) = route.endpoint(false).describe_caching();
+        RouteReport { method: name.0, path: name.1, caching, dependencies, requests }
     });
     Report {
         version: env!("CARGO_PKG_VERSION"),

@@ -74,7 +74,6 @@ fn it_is_hard_to_misuse() {
         larder.install().await.unwrap();
         for (builder, reason) in [
             (larder.endpoint("private").reads("items"), "another endpoint has this name"),
-            (larder.endpoint("a"), "say what it depends on"),
             (larder.endpoint("b").reads("itemz"), "\"itemz\" does not exist"),
             (larder.endpoint("c").watch("grp", "group"), "is not table.column"),
         ] {
@@ -94,7 +93,6 @@ fn it_is_hard_to_misuse() {
         let group = || Key::new().with("group", 2);
         for (key, sql) in [
             (group().caller(1), "select 1"),
-            (Key::new(), "select 1"),
             (group(), "update items set v = 9 returning v"),
             (group(), "select 'the loader panics on this type'"),
         ] {
@@ -107,4 +105,55 @@ fn it_is_hard_to_misuse() {
         larder.committed().await;
         assert_eq!(ask(&public, group(), value).await, "200 MISS no-cache 1");
     });
+}
+
+#[test]
+fn an_entry_depends_on_what_its_loader_really_read() {
+    let certificates = Certificates::new();
+    let tls = [
+        format!("ssl_cert_file={}", certificates.path("server.crt")),
+        format!("ssl_key_file={}", certificates.path("server.key")),
+    ];
+    let schema = format!("{ITEMS} create type mood as enum ('ok'); create table forgotten as select 1 as n");
+    let hba = certificates.path("pg_hba.conf");
+    std::fs::write(&hba, "host all all 127.0.0.1/32 scram-sha-256\n").unwrap();
+    let world = World::with_settings(&schema, &["ssl=on", &tls[0], &tls[1], &format!("hba_file={hba}")]);
+    let write = |sql: &str| std::thread::scope(|scope| drop(scope.spawn(|| world.db.run(sql))));
+    for mode in ["disable", "require&channel_binding=require"] {
+        System::new().block_on(async {
+            let larder = Larder::start(Settings::new(format!("{}?sslmode={mode}", world.postgres.url())))
+                .await
+                .unwrap();
+            let endpoint = larder.endpoint("items").public().reads("items").build().await.unwrap();
+            larder.install().await.unwrap();
+            let item = async |id: i32| {
+                let load = async move |db: &tokio_postgres::Client| {
+                    let statement = db.prepare("select v, 'ok'::mood from items where id = $1").await?;
+                    Ok(Some(db.query_one(&statement, &[&id]).await?.get::<_, i32>(0)))
+                };
+                summary(
+                    endpoint
+                        .respond(&TestRequest::get().to_http_request(), Key::new().with("id", id), load)
+                        .await,
+                )
+                .await
+            };
+            item(3).await;
+            write("update items set v = 0");
+            larder.committed().await;
+            assert_eq!([item(1).await, item(2).await], ["200 MISS no-cache 0"; 2]);
+            write("update items set v = 7 where id = 1; update items set grp = grp + 1 where id = 2");
+            larder.committed().await;
+            assert_eq!([item(1).await, item(2).await], ["200 MISS no-cache 7", "200 HIT no-cache 0"]);
+
+            for value in [2, 3] {
+                write(&format!("update forgotten set n = {value}"));
+                assert_eq!(
+                    ask(&endpoint, Key::new(), "table forgotten").await,
+                    format!("200 BYPASS no-cache {value}")
+                );
+            }
+            assert_has(&larder.metrics(), "larder_table_missing_trigger{table=\"forgotten\"} 1");
+        });
+    }
 }

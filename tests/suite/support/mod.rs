@@ -1,6 +1,7 @@
 mod app;
 mod db;
 mod http;
+mod origin;
 mod proxy;
 mod sentinel;
 mod tenants;
@@ -15,6 +16,7 @@ pub use app::*;
 pub use db::*;
 pub use http::*;
 pub use larder::local::{Postgres, Process, Redis, Signal, find_program, free_port};
+pub use origin::*;
 pub use proxy::*;
 pub use sentinel::*;
 pub use serde_json::{Value, json};

@@ -1,5 +1,7 @@
 //! The queue for connections. Overload ends in quick refusals, and one route's does not spread to others.
 
+mod shares;
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,7 +10,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use super::shares::{Access, Shares};
+pub use self::shares::Access;
+use self::shares::Shares;
 use crate::clock::Moment;
 
 /// A query is refused at once if its route's queue looks longer than this.

@@ -1,0 +1,5 @@
+-- GET /v1/kitchens/{id}/menu
+-- A kitchen's menu, from the Express app.
+-- @upstream 5m
+-- @public
+-- @max-age 30

@@ -1,0 +1,1 @@
+../../../sql/kitchens/routes/my_orders.sql

@@ -1,0 +1,1 @@
+../../sql/kitchens/schema.sql
