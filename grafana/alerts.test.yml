@@ -405,3 +405,18 @@ tests:
         values: 1 1 1 0 0 1x8
     promql_expr_test:
       - {eval_time: 10m, expr: 'count_over_time(ALERTS{alertstate="firing"}[10m])', exp_samples: []}
+
+  - name: a load that Postgres could not carry without Redis opens a ticket, and a burst does not
+    interval: 15s
+    input_series:
+      - *up
+      - series: 'larder_cache_shard_up{job="larder", instance="a", shard="redis:6379"}'
+        values: 1x300
+      - series: 'larder_redis_loss_load_ratio{job="larder", instance="a"}'
+        values: 0.5x39 3x7 0.5x71 2x120
+    promql_expr_test:
+      - {eval_time: 30m, expr: 'count_over_time(ALERTS{alertstate="firing"}[30m])', exp_samples: []}
+      - eval_time: 45m
+        expr: sum without (alertstate, job) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - {value: 1, labels: '{alertname="LarderRedisLossWouldOverload", severity="ticket", instance="a"}'}

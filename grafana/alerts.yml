@@ -87,6 +87,18 @@ groups:
           description: It opened about {{ $value | printf "%.0f" }} times in ten minutes. Redis answers, but not reliably.
           runbook_url: "{{ $externalLabels.larder_docs }}/runbooks/breaker-flapping.md"
 
+      # One route may hold three quarters of the pool. While Redis is down, the shedding itself alerts.
+      - alert: LarderRedisLossWouldOverload
+        expr: |
+          avg_over_time(larder_redis_loss_load_ratio[5m]) > 0.7
+            and on (job, instance) larder_cache_shard_up == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} would refuse reads if Redis failed"
+          description: Without Redis it would need {{ $value | humanizePercentage }} of its Postgres connections. Nothing fails yet.
+          runbook_url: "{{ $externalLabels.larder_docs }}/runbooks/redis-loss.md"
+
       # Each route is compared with its own past. BYPASS is left out: its causes have their own
       # alerts, and a route that can never be cached is BYPASS for good.
       - alert: LarderHitRatioCollapsed

@@ -3,7 +3,9 @@
 use std::ops::{Add, Sub};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use serde::{Serialize, Serializer};
 
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
@@ -31,6 +33,14 @@ impl Moment {
     /// Runs `work` until this moment. `None` means that it did not finish.
     pub async fn limit<F: Future>(self, work: F) -> Option<F::Output> {
         tokio::time::timeout_at((*START + self.since(Self(0))).into(), work).await.ok()
+    }
+}
+
+/// As seconds since 1970, to the millisecond, by the system's clock as it is now.
+impl Serialize for Moment {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        serializer.serialize_f64(now.saturating_sub(self.elapsed()).as_millis() as f64 / 1000.0)
     }
 }
 

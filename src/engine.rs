@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use actix::System;
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
@@ -14,6 +15,7 @@ use crate::cache::Cache;
 use crate::changes::{self, Feed};
 use crate::clock::Moment;
 use crate::endpoint::{Parts, Planner};
+use crate::forecast::Forecast;
 use crate::metrics::Metrics;
 use crate::postgres::{Connector, Database};
 use crate::recorded::Shapes;
@@ -33,6 +35,7 @@ pub struct Engine {
     pub redis: Arc<Redis>,
     pub metrics: Arc<Metrics>,
     cache: Arc<Cache>,
+    forecast: Mutex<Forecast>,
     tasks: [JoinHandle<()>; 3],
 }
 
@@ -80,7 +83,16 @@ impl Engine {
             actix::spawn(planner.clone().follow_schema()),
             actix::spawn(learning),
         ];
-        Ok(Self { planner, database, feed, redis, metrics, cache, tasks })
+        let forecast = Forecast::new(Moment::now()).into();
+        Ok(Self { planner, database, feed, redis, metrics, cache, forecast, tasks })
+    }
+
+    /// The share of the pool that would be busy if Redis failed now.
+    pub fn redis_loss_load(&self) -> f64 {
+        let Metrics { query_seconds, redis_saved_seconds, pool_size, .. } = &*self.metrics;
+        let mut forecast = self.forecast.lock();
+        let seconds = query_seconds.get_sample_sum() + redis_saved_seconds.get();
+        forecast.connections(Moment::now(), seconds) / pool_size.get() as f64
     }
 
     /// In the Prometheus text format.
@@ -89,6 +101,7 @@ impl Engine {
         self.database.update_gauges();
         self.planner.update_gauges();
         self.metrics.feed_lag.set(self.feed.lag().as_secs_f64());
+        self.metrics.redis_loss_load.set(self.redis_loss_load());
         self.metrics.render()
     }
 

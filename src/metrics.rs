@@ -2,8 +2,8 @@
 
 use prometheus::core::Collector;
 use prometheus::{
-    Gauge, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
-    Registry, TextEncoder,
+    Counter, Gauge, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec,
+    Opts, Registry, TextEncoder,
 };
 
 const SECONDS: [f64; 14] =
@@ -17,6 +17,8 @@ pub struct Metrics {
 
     pub memory_hits: IntCounter,
     pub redis_hits: IntCounter,
+    pub redis_saved_seconds: Counter,
+    pub redis_loss_load: Gauge,
     pub misses: IntCounterVec,
     pub audits: IntCounter,
     pub mismatches: IntCounter,
@@ -89,6 +91,20 @@ impl Metrics {
             ),
             memory_hits: hits.with_label_values(&["memory"]),
             redis_hits: hits.with_label_values(&["redis"]),
+            redis_saved_seconds: add(
+                &registry,
+                Counter::new(
+                    "larder_redis_saved_seconds_total",
+                    "Time that the queries took whose answers only Redis had.",
+                ),
+            ),
+            redis_loss_load: add(
+                &registry,
+                Gauge::new(
+                    "larder_redis_loss_load_ratio",
+                    "The share of the pool that would be busy if Redis failed now.",
+                ),
+            ),
             misses: counters(
                 "larder_cache_misses_total",
                 &["route", "cause", "table"],

@@ -5,5 +5,5 @@ module.exports = [
   { ignores: ["**/generated/", "**/.venv/"] },
   js.configs.recommended,
   { languageOptions: { sourceType: "commonjs", globals: globals.node } },
-  { files: ["src/server/**"], languageOptions: { sourceType: "module", globals: { ...globals.browser, SwaggerUIBundle: "readonly" } } },
+  { files: ["src/server/**"], languageOptions: { sourceType: "module", globals: globals.browser } },
 ];

@@ -38,6 +38,9 @@ select jsonb_build_object(
     select jsonb_build_object(
       'number', attnum, 'name', attname, 'kind', atttypid::bigint, 'collation', attcollation::bigint,
       'is_readable', has_column_privilege(c.oid, attnum, 'select') and has_schema_privilege(n.oid, 'usage'),
+      -- Nothing enforces it on a foreign table, and a child by inheritance may drop it.
+      'is_never_null', attnotnull and (c.relkind = 'p' or not c.relhassubclass) and not exists (select from members where relkind = 'f')
+        and not exists (select from pg_constraint where conrelid = c.oid and contype = 'n' and not convalidated),
       'leads_an_index', coalesce(x.leads, false), 'is_in_an_index', x.leads is not null,
       'distinct', coalesce(
         case when x.is_unique then size.rows end,

@@ -31,6 +31,9 @@ pub struct Entry {
     /// A moment before its source began to read.
     pub(super) loaded_at: Moment,
     pub(super) life: Duration,
+    /// What loading it cost.
+    pub(super) cost: Duration,
+    pub(super) is_cost_counted: AtomicBool,
     /// The Redis link through which it was last stored or found, or 0.
     pub(super) shared_through: AtomicU64,
     pub(super) is_being_refreshed: AtomicBool,
@@ -55,6 +58,8 @@ impl Entry {
             dependencies,
             loaded_at,
             life,
+            cost: Duration::ZERO,
+            is_cost_counted: false.into(),
             shared_through,
             is_being_refreshed,
             shrunk_at: Moment::EARLIEST,
@@ -66,7 +71,7 @@ impl Entry {
         let body = self.body.as_ref()?.shrunk()?;
         let basis = Basis { dependencies: self.dependencies.clone(), checks: Vec::new(), reuse: self.reuse };
         let mut shrunk = Self::new(Some(body), self.stamp, basis, self.loaded_at, self.life);
-        shrunk.checks = self.checks.clone();
+        (shrunk.checks, shrunk.cost) = (self.checks.clone(), self.cost);
         shrunk.checked = self.checked.load(Relaxed).into();
         shrunk.shrunk_at = Moment::now();
         shrunk.shared_through.store(self.shared_through.load(Relaxed), Relaxed);
@@ -114,6 +119,7 @@ impl Entry {
         out.put_i64(self.checked.load(Relaxed));
         out.put_i64(loaded_at);
         out.put_u64(self.life.as_micros() as u64);
+        out.put_u64(self.cost.as_micros() as u64);
         out.put_u8((self.reuse == Reuse::Timed).into());
         out.put_u32(self.checks.0.len() as u32);
         self.checks.0.iter().for_each(|&id| out.put_u128(id));
@@ -161,6 +167,7 @@ impl Entry {
         let (stamp, checked) = (bytes.try_get_i64().ok()?, bytes.try_get_i64().ok()?.into());
         let loaded_at = to_moment(bytes.try_get_i64().ok()?);
         let life = Duration::from_micros(bytes.try_get_u64().ok()?);
+        let cost = Duration::from_micros(bytes.try_get_u64().ok()?);
         let reuse = if bytes.try_get_u8().ok()? == 0 { Reuse::Kept } else { Reuse::Timed };
         let ids = take_counted(bytes, 16)??.as_chunks().0.iter().copied().map(u128::from_be_bytes).collect();
         let count = bytes.try_get_u32().ok()?;
@@ -184,6 +191,7 @@ impl Entry {
         let basis = Basis { dependencies, checks: Vec::new(), reuse };
         Some(Self {
             checked,
+            cost,
             checks: (ids, OnceLock::new()),
             ..Self::new(body, stamp, basis, loaded_at, life)
         })

@@ -41,12 +41,14 @@ impl KeyLoader {
         let starting = || *start.lock() = Some(Start { stamp: rules.epoch.position(), at: Moment::now() });
         let loaded =
             self.source.load(Load { asked, encoding: self.encoding, is_audit, starting: &starting }).await;
-        let Loaded { body, basis } = loaded?;
+        let Loaded { body, basis, cost } = loaded?;
         let Start { stamp, at } = start.lock().expect("a source says when it starts");
         let bound = (rules.is_timed || basis.reuse == Reuse::Timed).then_some(rules.bound);
         let longest = bound.into_iter().chain(rules.longest_life).fold(self.ttl, Duration::min);
         // The jitter keeps entries that were loaded together from expiring together.
-        Ok(Arc::new(Entry::new(body, stamp, basis, at, longest.mul_f64(1.0 - fastrand::f64() / 5.0))))
+        let mut entry = Entry::new(body, stamp, basis, at, longest.mul_f64(1.0 - fastrand::f64() / 5.0));
+        entry.cost = cost;
+        Ok(Arc::new(entry))
     }
 
     /// Puts the entry in memory. The future, if there is one, stores it in Redis.

@@ -57,6 +57,10 @@ impl Cache {
         if let Outcome::Hit(tier) = outcome {
             if tier == Tier::Memory { &self.metrics.memory_hits } else { &self.metrics.redis_hits }.inc();
         }
+        // Those who shared the call to Redis would also share the load.
+        if outcome == Outcome::Hit(Tier::Redis) && !entry.is_cost_counted.swap(true, Relaxed) {
+            self.metrics.redis_saved_seconds.inc_by(entry.cost.as_secs_f64());
+        }
         let is_kept =
             !matches!(outcome, Outcome::Stale | Outcome::Bypass(Bypass::FeedLate | Bypass::Unwatched));
         if is_kept {

@@ -41,6 +41,8 @@ pub struct Loaded {
     /// `None` when there is no such thing, which is cached too.
     pub body: Option<Body>,
     pub basis: Basis,
+    /// How long it kept a connection of the pool busy.
+    pub cost: Duration,
 }
 
 /// What an answer depends on, and so how it may be used.

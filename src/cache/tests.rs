@@ -55,7 +55,11 @@ impl Source for Counting {
             }
             let body = Body::ready(Some(number.to_string().into()), load.encoding).await;
             let dependencies = [Dependency { table: TABLE, mask: 1, tags: Some([TAG].into()) }].into();
-            Ok(Loaded { body, basis: Basis { dependencies, checks: Vec::new(), reuse: self.reuse.get() } })
+            Ok(Loaded {
+                body,
+                basis: Basis { dependencies, checks: Vec::new(), reuse: self.reuse.get() },
+                cost: Duration::ZERO,
+            })
         })
     }
 

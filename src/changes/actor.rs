@@ -197,6 +197,7 @@ impl ChangeFeed {
         self.feed.failed_until.set(Moment::EARLIEST);
         self.feed.set_seen(sent);
         if self.failed_at.take().is_some() {
+            *self.feed.failure.lock() = None;
             info!("the change feed is working again");
         }
     }
@@ -220,6 +221,7 @@ impl ChangeFeed {
 
     fn fail(&mut self, failure: &Failure, began: Moment) {
         self.metrics.feed_errors.inc();
+        *self.feed.failure.lock() = Some(failure.to_string());
         // Requests wait for another try only if it is quick, and the cause may pass by itself.
         let is_worth_waiting = matches!(failure, Failure::Unavailable(_)) && began.elapsed() < PATIENCE;
         self.feed.failed_until.set(if is_worth_waiting { began } else { Moment::LATEST });

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use actix::{Message, Recipient};
 use arc_swap::ArcSwapOption;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::epoch::Epoch;
@@ -41,6 +42,8 @@ pub struct Feed {
     pub(super) round_trip: AtomicU64,
     /// Postgres's clock minus ours lies between these two.
     pub(super) clock_offset: [AtomicI64; 2],
+    /// Why the last poll failed, if it did.
+    pub failure: Mutex<Option<String>>,
     pub(super) polled: Notify,
     pub(super) plans_outdated: Notify,
     actor: Recipient<Command>,
@@ -57,6 +60,7 @@ impl Feed {
             wanted: false.into(),
             round_trip: 0.into(),
             clock_offset: Default::default(),
+            failure: Mutex::default(),
             polled: Notify::new(),
             plans_outdated: Notify::new(),
             actor,

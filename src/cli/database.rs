@@ -1,4 +1,4 @@
-//! `larder check`, `install` and `uninstall`.
+//! `larder check`, `openapi`, `install` and `uninstall`.
 
 use std::io::{Write, stdout};
 use std::path::PathBuf;
@@ -80,6 +80,17 @@ pub struct InstallOptions {
 
     #[command(flatten)]
     extent: Extent,
+}
+
+#[derive(Args)]
+#[command(mut_arg("routes", |routes| routes.required(true)))]
+pub struct OpenapiOptions {
+    #[command(flatten)]
+    target: Target,
+
+    /// Where clients reach the API
+    #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:8080")]
+    server: String,
 }
 
 type Checked = Vec<(Rc<RouteFile>, Definition, Inspection)>;
@@ -198,6 +209,13 @@ pub async fn check(CheckOptions { target, strict }: CheckOptions) -> Result<()> 
     let uncached = target.report().await?;
     ensure!(!strict || uncached == 0, "routes that ask to be cached and are not: {uncached}");
     Ok(())
+}
+
+pub async fn openapi(OpenapiOptions { target, server }: OpenapiOptions) -> Result<()> {
+    let (checked, diagnostics) = target.inspect().await?;
+    ensure!(diagnostics.is_empty(), diagnostics);
+    let routes = checked.iter().map(|(file, _, inspection)| (&**file, inspection));
+    Ok(writeln!(stdout(), "{:#}", crate::openapi::describe(routes, &server))?)
 }
 
 pub async fn install(InstallOptions { target, print, extent }: InstallOptions) -> Result<()> {

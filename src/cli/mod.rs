@@ -42,6 +42,8 @@ enum Command {
     Uninstall(database::Connection),
     /// Checks every route against the database, and says what each watches
     Check(database::CheckOptions),
+    /// Prints the API description, as OpenAPI 3.1
+    Openapi(database::OpenapiOptions),
     /// Writes the kitchens project as a starting point
     Init {
         /// A new or empty folder
@@ -72,6 +74,7 @@ async fn run(command: Command) -> Result<()> {
         Command::Install(options) => database::install(options).await,
         Command::Uninstall(connection) => database::uninstall(connection).await,
         Command::Check(options) => database::check(options).await,
+        Command::Openapi(options) => database::openapi(options).await,
         Command::Init { dir } => project::init(&dir),
         Command::Token(options) => token::run(options),
     }

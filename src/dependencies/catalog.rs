@@ -87,6 +87,7 @@ pub struct Column {
     pub kind: Oid,
     pub collation: Oid,
     pub is_readable: bool,
+    pub is_never_null: bool,
     /// Whether an index finds all rows with a value of it.
     pub leads_an_index: bool,
     pub is_in_an_index: bool,

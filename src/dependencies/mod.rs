@@ -16,3 +16,5 @@ mod walk;
 
 pub use self::graph::Rule;
 pub use self::reads::{Derived, Unseen, derive, statement_occurrences};
+pub use self::sides::type_of;
+pub use self::walk::{indexes, variable};

@@ -222,7 +222,7 @@ fn collected(call: Value) -> Value {
     Value { sql: format!("array(select {})", call.sql), ..call }
 }
 
-fn type_of(node: &Node) -> Option<Oid> {
+pub fn type_of(node: &Node) -> Option<Oid> {
     let fields = [
         "vartype",
         "resulttype",

@@ -41,6 +41,7 @@ struct Tally {
     kept: usize,
     changed: usize,
     dropped_in_vain: usize,
+    ended_epochs: usize,
     missed: Vec<String>,
 }
 
@@ -150,7 +151,10 @@ impl Stage {
             for (index, (entry, now)) in entries.iter_mut().zip(current).enumerate() {
                 let is_same =
                     compare([Some(&entry.json), Some(&now.json)], &Leeway::default()) == Difference::None;
-                match (epoch.unchanged_until(&entry.dependencies, entry.stamp).is_ok(), is_same) {
+                // As in the cache, an epoch's end drops every entry.
+                let is_kept = epoch.unchanged_until(&entry.dependencies, entry.stamp).is_ok()
+                    && epoch.ended_at().is_none();
+                match (is_kept, is_same) {
                     (true, true) => {
                         tally.kept += 1;
                         continue;
@@ -174,6 +178,7 @@ impl Stage {
                 *entry = now;
             }
         }
+        tally.ended_epochs += usize::from(epoch.ended_at().is_some());
         tally.statements += endpoints.len();
         tally.writes += writes;
     }

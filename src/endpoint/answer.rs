@@ -99,14 +99,14 @@ impl Endpoint {
         let mut response = own();
         self.0.headers.forbid_keeping(response.headers_mut());
         http::label_outcome(&mut response, outcome);
-        self.0.meter.record(&input.request.method, response.status(), Some(outcome), input.arrived);
+        self.0.meter.record(&input.request.method, &response, Some(outcome), input.arrived);
         Ok(response)
     }
 
     /// Answers a request that was turned down before it got this far.
     pub(crate) fn refuse(&self, request: &RequestHead, arrived: Moment, problem: Problem) -> HttpResponse {
         let response = problem.respond(request.headers(), &self.0.definition.pattern);
-        self.0.meter.record(&request.method, response.status(), None, arrived);
+        self.0.meter.record(&request.method, &response, None, arrived);
         response
     }
 
@@ -202,7 +202,7 @@ impl Endpoint {
         if let Some(outcome) = outcome {
             http::label_outcome(&mut response, outcome);
         }
-        state.meter.record(&input.request.method, response.status(), outcome, input.arrived);
+        state.meter.record(&input.request.method, &response, outcome, input.arrived);
         response
     }
 }

@@ -36,6 +36,10 @@ impl Policy {
         self.fresh_within.is_some_and(|bound| !bound.is_zero())
     }
 
+    pub fn success(&self, has_answer: bool) -> StatusCode {
+        self.status.unwrap_or(if has_answer { StatusCode::OK } else { StatusCode::NO_CONTENT })
+    }
+
     /// For the `Vary` header.
     pub fn varies_by(&self) -> Vec<&str> {
         let by_caller = (!self.is_public || self.has_optional_token).then_some("Authorization");

@@ -2,10 +2,12 @@
 
 use std::sync::{Arc, OnceLock};
 
+use actix_web::HttpResponse;
 use actix_web::http::{Method, StatusCode};
 use prometheus::{Histogram, IntCounter};
 
 use super::definition::Definition;
+use super::failures::Failures;
 use crate::cache::Outcome;
 use crate::clock::Moment;
 use crate::metrics::Metrics;
@@ -15,6 +17,7 @@ const NONE: usize = 4;
 
 pub struct Meter {
     pub queries: IntCounter,
+    pub failures: Failures,
     route: String,
     method: Method,
     /// The statuses that nearly all requests get. Their series are looked up only once.
@@ -28,6 +31,7 @@ impl Meter {
     pub fn new(route: &str, method: Method, status: StatusCode, metrics: &Arc<Metrics>) -> Self {
         Self {
             queries: metrics.queries.with_label_values(&[route]),
+            failures: Failures::default(),
             route: route.to_owned(),
             method,
             usual: [status, StatusCode::NOT_MODIFIED],
@@ -52,7 +56,15 @@ impl Meter {
         meter
     }
 
-    pub fn record(&self, method: &Method, status: StatusCode, outcome: Option<Outcome>, arrived: Moment) {
+    pub fn record(
+        &self,
+        method: &Method,
+        response: &HttpResponse,
+        outcome: Option<Outcome>,
+        arrived: Moment,
+    ) {
+        self.failures.note(response, arrived);
+        let status = response.status();
         let label = match outcome {
             Some(Outcome::Hit(_)) => 0,
             Some(Outcome::Miss) => 1,

@@ -113,9 +113,8 @@ impl Plan {
                 trust: trust.clone(),
             })
         });
-        let usual = if statement.has_answer() { StatusCode::OK } else { StatusCode::NO_CONTENT };
         Self {
-            status: policy.status.unwrap_or(usual),
+            status: policy.success(statement.has_answer()),
             refusal: definition.forbidden_bypass(&inspection),
             inspection,
             caching,

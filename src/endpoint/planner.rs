@@ -1,6 +1,5 @@
 //! Keeps each endpoint's plan in step with the schema and the epoch.
 
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -93,6 +92,10 @@ impl Planner {
                 for (index, endpoint) in outdated.iter().enumerate() {
                     let trouble = match errors.as_ref().map(|errors| &errors[index]) {
                         Ok(Some(error)) => {
+                            if !error.is_passing() {
+                                *endpoint.0.misfit.lock() =
+                                    Some(format!("it does not fit the schema: {error}"));
+                            }
                             format!("it does not fit the schema any more: {error}; run `larder check`")
                         }
                         Ok(None) => {
@@ -173,20 +176,11 @@ impl Planner {
     }
 
     pub fn update_gauges(&self) {
-        let reported =
-            |endpoint: &Endpoint| endpoint.0.last_answer.lock().objection.as_ref()?.unlogged.clone();
-        let is_unlogged = |endpoint: &&Endpoint| {
-            endpoint.plan().as_ref().is_some_and(|plan| match plan.caching {
-                Caching::Unlogged(_) => true,
-                Caching::Cached { .. } => plan.is_outdated() || reported(endpoint).is_some(),
-                Caching::Unwatchable { .. } => endpoint.0.was_cached.load(SeqCst),
-                Caching::Off => false,
-            })
-        };
-        let unlogged: Vec<Endpoint> = self.endpoints().iter().filter(is_unlogged).cloned().collect();
+        let mut unlogged = self.endpoints();
+        unlogged.retain(Endpoint::lacks_a_trigger);
         self.metrics.routes_missing_triggers.set(unlogged.len() as i64);
         self.metrics.table_missing_trigger.reset();
-        for table in unlogged.iter().filter_map(reported) {
+        for table in unlogged.iter().filter_map(Endpoint::reported_unlogged_table) {
             self.metrics.table_missing_trigger.with_label_values(&[table]).set(1);
         }
         for plan in unlogged.iter().filter_map(|endpoint| endpoint.plan().clone()) {

@@ -23,14 +23,17 @@ pub struct LastAnswer {
 }
 
 impl LastAnswer {
-    pub fn describe(&self) -> (String, Vec<String>) {
-        let text = match &self.objection {
+    pub fn caching(&self) -> String {
+        match &self.objection {
             None => "cached".into(),
             Some(Objection { reuse: Reuse::Timed, reason, .. }) => format!("cached by time, as {reason}"),
             Some(Objection { reason, .. }) => format!("the last answer was not kept: {reason}"),
-        };
+        }
+    }
+
+    pub fn dependencies(&self) -> Vec<String> {
         let reads = self.shapes.iter().flat_map(|shape| &shape.inspection.derived.reads);
-        (text, Vec::from_iter(reads.map(|read| read.describe()).collect::<BTreeSet<_>>()))
+        Vec::from_iter(reads.map(|read| read.describe()).collect::<BTreeSet<_>>())
     }
 }
 

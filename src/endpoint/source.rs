@@ -40,6 +40,7 @@ impl Endpoint {
         let state = &*self.0;
         let query = async |connection: &Connection| {
             (load.starting)();
+            let began = Moment::now();
             state.meter.queries.inc_by((!load.is_audit).into());
             let (Output { json, dependencies, server }, more) = work(connection).await?;
             let is_followed = server.as_ref() == Some(&plan.epoch.server);
@@ -52,7 +53,8 @@ impl Endpoint {
                 reuse: if is_followed { Reuse::Kept } else { Reuse::Shared },
             };
             // While the connection is held, so that admission also bounds the bodies that wait for compression.
-            Ok((Loaded { body: Body::ready(json, load.encoding).await, basis }, more))
+            let body = Body::ready(json, load.encoding).await;
+            Ok((Loaded { body, basis, cost: began.elapsed() }, more))
         };
         state.database.run(&state.queue, load.asked, query).await.map_err(to_source_error)
     }

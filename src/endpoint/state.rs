@@ -52,6 +52,8 @@ pub struct State {
     pub last_answer: Mutex<LastAnswer>,
     /// Losing the cache to a change of the schema is worth an alert. Never having had it is not.
     pub was_cached: AtomicBool,
+    /// Why it cannot have a new plan, after DDL that its statement does not survive.
+    pub misfit: Mutex<Option<String>>,
     pub trust: Arc<Trust>,
     plan: ArcSwapOption<Plan>,
     replanned: Notify,
@@ -81,6 +83,7 @@ impl Endpoint {
             shapes,
             last_answer: Mutex::default(),
             was_cached: false.into(),
+            misfit: Mutex::default(),
             trust,
             plan: ArcSwapOption::empty(),
             replanned: Notify::new(),
@@ -108,6 +111,7 @@ impl Endpoint {
     /// Returns the plan before.
     pub(super) fn set_plan(&self, plan: Arc<Plan>) -> Option<Arc<Plan>> {
         self.0.was_cached.fetch_or(plan.caching.is_cached(), SeqCst);
+        *self.0.misfit.lock() = None;
         let old = self.0.plan.swap(Some(plan));
         self.0.replanned.notify_waiters();
         old
@@ -129,28 +133,5 @@ impl Endpoint {
                 _ => return plan,
             };
         }
-    }
-
-    /// How it is cached at present, in words, and what its answers depend on.
-    pub(crate) fn describe_caching(&self) -> (String, Vec<String>) {
-        let text = match &*self.plan() {
-            _ if self.0.trust.is_lost() => {
-                "not cached: the audit found a wrong answer; correct the route, and reload it".into()
-            }
-            Some(plan) if let Some(reason) = &plan.refusal => format!("refused: {reason}"),
-            Some(plan) if plan.is_outdated() => "being read again after a change of the schema".into(),
-            Some(plan) if !plan.caching.is_cached() => plan.caching.explain(&self.0.definition),
-            Some(_) if self.0.definition.declaration.sql.is_none() => {
-                return self.0.last_answer.lock().describe();
-            }
-            Some(plan) => {
-                return (
-                    plan.caching.to_string(),
-                    plan.inspection.derived.reads.iter().map(|it| it.describe()).collect(),
-                );
-            }
-            None => "not read yet".into(),
-        };
-        (text, Vec::new())
     }
 }

@@ -13,6 +13,6 @@ mod template;
 pub use blame::Parameter;
 pub use negotiate::{demands_current, members, preferred_encoding};
 pub use precondition::Precondition;
-pub use problem::Problem;
+pub use problem::{Cause, Problem};
 pub use respond::{RouteHeaders, label_outcome, success};
 pub use template::HeaderTemplate;

@@ -27,6 +27,9 @@ pub struct Problem {
     cause: Option<Box<str>>,
 }
 
+/// Why a request failed on the server. It travels in the response's extensions, and is not sent.
+pub struct Cause(pub String);
+
 /// The members in their order, each as it was written.
 struct Members(Vec<(String, Box<RawValue>)>);
 
@@ -112,6 +115,9 @@ impl Problem {
         }
 
         let mut response = HttpResponse::build(self.status);
+        if self.status.is_server_error() {
+            response.extensions_mut().insert(Cause(cause.unwrap_or(code).to_owned()));
+        }
         response.content_type("application/problem+json");
         response
             .insert_header((CACHE_CONTROL, "no-store"))

@@ -1,5 +1,6 @@
 //! What goes into an inspection, and what comes out.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tokio_postgres::types::Type;
@@ -7,6 +8,7 @@ use tokio_postgres::types::Type;
 use crate::changes::{Objects, Versions};
 use crate::compare::Leeway;
 use crate::dependencies::{Derived, Rule};
+use crate::outline::Outline;
 use crate::postgres::Uses;
 
 /// A statement, and what its author says about it.
@@ -50,6 +52,10 @@ pub struct Inspection {
     /// One for each parameter.
     pub uses: Vec<Uses>,
     pub columns: Vec<(String, Type)>,
+    /// The same as JSON.
+    pub outlines: Vec<(String, Outline)>,
+    /// The statuses that the source of its functions names, as in `errcode = 'PT404'`.
+    pub raises: BTreeSet<u16>,
     /// Whether it inserts, updates, deletes or locks rows, other than through a function.
     pub writes: bool,
     /// Whether it runs no code that could leave anything in the session.

@@ -5,14 +5,15 @@ use std::rc::Rc;
 use tokio_postgres::types::{Oid, Type};
 
 use super::declaration::{Declaration, Inspection};
-use super::error::{RouteError, Stop};
+use super::error::{RouteError, Stop, unless_refused};
 use super::facts::Facts;
 use super::inspector::Inspector;
 use super::reach::Reach;
 use super::uses;
-use crate::dependencies::catalog::Table;
+use crate::dependencies::catalog::{Catalog, Table};
 use crate::dependencies::tree::Node;
-use crate::postgres::{FIRST_USER_OID, Text, base_type, lexer};
+use crate::outline;
+use crate::postgres::{FIRST_USER_OID, Text, base_type, lexer, type_by_oid};
 
 impl Inspector {
     /// Finds the statement's parameters and columns, and returns its tree.
@@ -65,6 +66,30 @@ impl Inspector {
             )));
         }
         Ok(tree)
+    }
+
+    /// For the API description.
+    pub(super) async fn describe_answer(
+        &self,
+        queries: &[Node],
+        catalog: &Catalog,
+        inspection: &mut Inspection,
+    ) -> Result<(), Stop> {
+        let own: Vec<Type> = catalog
+            .types
+            .keys()
+            .filter(|&&oid| Type::from_oid(oid).is_none())
+            .copied()
+            .map(type_by_oid)
+            .collect();
+        // The driver looks up the types of a statement's parameters.
+        let parsed = if own.is_empty() { None } else { unless_refused(self.parse("select", &own).await)? };
+        let types = parsed.iter().flat_map(|(it, _)| it.params()).map(|it| (it.oid(), it.clone())).collect();
+        inspection.outlines = outline::columns(queries, &inspection.columns, catalog, &types);
+        let codes = catalog.functions.values().flat_map(|function| function.source.split("'PT").skip(1));
+        let statuses = codes.filter_map(|rest| rest.split_once('\'')?.0.parse().ok());
+        inspection.raises = statuses.filter(|status| (400..600).contains(status)).collect();
+        Ok(())
     }
 
     /// Another program's search path is not known, so a name with no schema must have one meaning.

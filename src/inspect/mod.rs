@@ -112,6 +112,10 @@ impl Inspector {
             self.derive(declaration, &queries, unseen, &mut reach, &mut inspection).await?;
         }
 
+        if declaration.recorded_types.is_none() {
+            self.describe_answer(&queries, &reach.catalog, &mut inspection).await?;
+        }
+
         let (facts, builtins, count) = (&reach.facts, reach.builtins(), inspection.parameters.len());
         let parses_the_clock =
             facts.parses_text && facts.texts.iter().any(|text| lexer::names_the_clock(text));

@@ -1,5 +1,6 @@
 //! Failed Redis calls, sorted into the kinds that `larder_cache_errors_total` counts.
 
+use std::fmt;
 use std::time::Duration;
 
 use deadpool_redis::PoolError;
@@ -27,6 +28,12 @@ pub struct Fault {
     pub message: String,
     /// A cluster node said that another one has the key. Redis is healthy; our map is old.
     pub redirected: bool,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} {}: {}", self.op, self.kind, self.message)
+    }
 }
 
 impl Fault {

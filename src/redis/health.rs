@@ -18,7 +18,7 @@ use super::fault::Fault;
 use super::link::{Link, Report};
 use super::probe::{probe, probe_key};
 use super::url::{Address, Mode, Target};
-use super::{Published, ShardStatus};
+use super::{ALL_SLOTS, Published, ShardStatus};
 use crate::activity::Activity;
 use crate::clock::Moment;
 use crate::metrics::Metrics;
@@ -43,14 +43,16 @@ struct Shard {
     breaker: Breaker,
     connection: Option<MultiplexedConnection>,
     link: Option<Arc<Link>>,
-    last_error: Option<String>,
+    /// When it last became usable, or stopped being so.
+    since: Moment,
+    last_error: Option<(String, Moment)>,
     /// Tells its probes from those of an earlier shard at the same address.
     added: Moment,
 }
 
 pub struct CacheHealth {
     discovery: Rc<Discovery>,
-    discovery_error: Option<String>,
+    began: Moment,
     shards: BTreeMap<Address, Shard>,
     timeout: Duration,
     published: Arc<Published>,
@@ -78,7 +80,7 @@ impl CacheHealth {
         let discovery = Rc::new(Discovery::new(target));
         Self {
             discovery,
-            discovery_error: None,
+            began: Moment::now(),
             shards: BTreeMap::new(),
             timeout,
             published,
@@ -96,7 +98,7 @@ impl CacheHealth {
                 // The servers that are known stay in use: their own probes judge them.
                 Err(fault) => {
                     fault.count(&actor.metrics);
-                    if actor.discovery_error.replace(fault.message.clone()).is_none() {
+                    if actor.published.discovery_error.lock().replace(fault.message.clone()).is_none() {
                         warn!(error = fault.message, "no sentinel or cluster node says where Redis is");
                     }
                 }
@@ -127,7 +129,7 @@ impl CacheHealth {
     }
 
     fn adopt(&mut self, layout: Layout, context: &mut Context<Self>) {
-        self.discovery_error = None;
+        *self.published.discovery_error.lock() = None;
         for (address, _) in self.shards.extract_if(.., |address, _| !layout.contains_key(address)) {
             let _ = self.metrics.shard_up.remove_label_values(&[address.to_string()]);
             info!(shard = %address, "this Redis server is no longer a primary");
@@ -148,6 +150,7 @@ impl CacheHealth {
                 breaker: Breaker::new(),
                 connection: None,
                 link: None,
+                since: added,
                 last_error: None,
                 added,
             };
@@ -200,19 +203,24 @@ impl CacheHealth {
                         (target.pool(address, &target.login), target.verifies_first_host.get());
                 }
                 shard.connection = None;
-                shard.last_error = Some(format!("{} {}: {}", fault.op, fault.kind, fault.message));
+                shard.last_error = Some((fault.to_string(), Moment::now()));
                 shard.breaker.probe_failed()
             }
         };
         let in_doubt = shard.breaker.state() == State::Closed && shard.connection.is_none();
         if let Some(state) = change {
             self.transition(address, state, context);
+        } else if shard.connection.is_none() {
+            self.publish_status();
         }
         if in_doubt { DOUBT_INTERVAL } else { PROBE_INTERVAL }
     }
 
     fn transition(&mut self, address: &Address, state: State, context: &mut Context<Self>) {
         let shard = self.shards.get_mut(address).expect("only a known shard changes state");
+        if shard.link.is_some() || state == State::Closed {
+            shard.since = Moment::now();
+        }
         if let Some(old) = &shard.link {
             old.is_retired.store(true, Relaxed);
         }
@@ -222,7 +230,8 @@ impl CacheHealth {
         });
         if state == State::Open {
             shard.connection = None;
-            warn!(shard = %address, to = state.label(), cause = shard.last_error, "cache breaker changed state");
+            let cause = shard.last_error.as_ref().map(|(text, _)| text);
+            warn!(shard = %address, to = state.label(), cause, "cache breaker changed state");
         } else {
             info!(shard = %address, to = state.label(), "cache breaker changed state");
         }
@@ -232,7 +241,6 @@ impl CacheHealth {
 
     fn publish(&self) {
         let mut links = Vec::new();
-        let mut status = Vec::new();
         for (address, shard) in &self.shards {
             links.extend(
                 shard
@@ -241,20 +249,36 @@ impl CacheHealth {
                     .flat_map(|link| shard.slots.iter().map(|slots| (slots.clone(), link.clone()))),
             );
             self.metrics.shard_up.with_label_values(&[address.to_string()]).set(shard.link.is_some().into());
-            let (state, last_error) = (shard.breaker.state().label(), shard.last_error.clone());
-            status.push(ShardStatus { address: address.to_string(), state, last_error });
-        }
-        if status.is_empty() {
-            let last_error = self.discovery_error.clone();
-            status.push(ShardStatus { address: "unknown".into(), state: State::Open.label(), last_error });
         }
         links.sort_by_key(|(slots, _)| *slots.start());
         self.published.links.store(Arc::new(links));
-        *self.published.status.lock() = status;
+        self.publish_status();
         show_state(
             &self.metrics,
             self.shards.values().map(|shard| shard.breaker.state()).max().unwrap_or(State::Open),
         );
+    }
+
+    fn publish_status(&self) {
+        let role = |slots: usize| match &self.discovery.target.mode {
+            Mode::Single => "single server".into(),
+            Mode::Sentinel { master } => format!("master of {master}, by Sentinel"),
+            Mode::Cluster => format!("cluster primary, {slots} of {} slots", ALL_SLOTS.len()),
+        };
+        let status = |address: String, slots, state: State, since, error: Option<(String, Moment)>| {
+            let (last_error, last_error_at) = error.unzip();
+            ShardStatus { address, role: role(slots), state: state.label(), since, last_error, last_error_at }
+        };
+        let of_shard = |(address, shard): (&Address, &Shard)| {
+            let slots = shard.slots.iter().map(ExactSizeIterator::len).sum();
+            status(address.to_string(), slots, shard.breaker.state(), shard.since, shard.last_error.clone())
+        };
+        let mut all: Vec<ShardStatus> = self.shards.iter().map(of_shard).collect();
+        if all.is_empty() {
+            let error = self.published.discovery_error.lock().clone().map(|text| (text, Moment::now()));
+            all.push(status("unknown".into(), 0, State::Open, self.began, error));
+        }
+        *self.published.status.lock() = all;
     }
 }
 
@@ -269,10 +293,12 @@ impl Handler<Report> for CacheHealth {
         if shard.link.as_ref().is_some_and(|link| link.take_success(call)) {
             shard.breaker.call_succeeded(call);
         }
-        shard.last_error = Some(format!("{} {}: {}", fault.op, fault.kind, fault.message));
+        shard.last_error = Some((fault.to_string(), Moment::now()));
         if let Some(state) = shard.breaker.call_failed(call, Moment::now()) {
             let address = address.clone();
             self.transition(&address, state, context);
+        } else {
+            self.publish_status();
         }
     }
 }
@@ -284,7 +310,7 @@ impl Drop for CacheHealth {
             shard.link = None;
             shard.breaker = Breaker::new();
             shard.breaker.probe_failed();
-            shard.last_error = Some("the CacheHealth actor has stopped".into());
+            shard.last_error = Some(("the CacheHealth actor has stopped".into(), Moment::now()));
         }
         self.publish();
     }

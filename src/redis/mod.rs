@@ -24,6 +24,7 @@ use serde::Serialize;
 pub use self::link::{Link, NoAnswer};
 use self::{breaker::State, health::CacheHealth, url::Target};
 use crate::activity::Activity;
+use crate::clock::Moment;
 use crate::metrics::Metrics;
 use crate::settings::{Settings, given};
 
@@ -41,8 +42,19 @@ pub enum Availability<T> {
 #[derive(Clone, Serialize)]
 pub struct ShardStatus {
     pub address: String,
+    /// What it is to Larder, such as the master that the sentinels name.
+    pub role: String,
     pub state: &'static str,
+    /// When it last became usable, or stopped being so.
+    pub since: Moment,
     pub last_error: Option<String>,
+    pub last_error_at: Option<Moment>,
+}
+
+impl ShardStatus {
+    pub fn is_usable(&self) -> bool {
+        self.state == State::Closed.label()
+    }
 }
 
 /// What the actor publishes.
@@ -51,6 +63,7 @@ struct Published {
     /// The slots whose breaker is closed, in order.
     links: ArcSwap<Vec<(RangeInclusive<u16>, Arc<Link>)>>,
     status: Mutex<Vec<ShardStatus>>,
+    discovery_error: Mutex<Option<String>>,
 }
 
 pub struct Redis {
@@ -102,6 +115,11 @@ impl Redis {
 
     pub fn status(&self) -> Vec<ShardStatus> {
         self.published.status.lock().clone()
+    }
+
+    /// Why no sentinel or cluster node says where Redis is, if none does.
+    pub fn discovery_error(&self) -> Option<String> {
+        self.published.discovery_error.lock().clone()
     }
 
     /// Whether the first probes are still under way.

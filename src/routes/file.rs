@@ -74,7 +74,7 @@ impl RouteFile {
             .map(|(name, _)| origin(name, &route.variables, &header.directives))
             .collect();
         let RouteLine { method, path, shape, variables, span } = route;
-        let description = header.description.join("\n");
+        let description = header.description.join("\n").trim().to_owned();
         let file = Self {
             source,
             method,

@@ -86,7 +86,7 @@ impl Header {
             let route = RouteLine::parse(method, path.trim_start(), span);
             self.has_bad_route = route.is_err();
             self.route = Some(route?);
-        } else if self.route.is_some() && !line.is_empty() {
+        } else if self.route.is_some() {
             self.description.push(line.to_owned());
         }
         Ok(())

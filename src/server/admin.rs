@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use actix_web::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY};
+use actix_web::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, HeaderName, HeaderValue};
 use actix_web::web::{self, ServiceConfig};
 use actix_web::{HttpRequest, HttpResponse};
 
-use super::{Service, status};
+use super::Service;
 use crate::clock::Moment;
-use crate::routes::openapi;
+use crate::openapi;
 use crate::url::{join_host, split_host};
 
 /// A shorter break in the feed is not worth taking the instance out of service.
@@ -22,9 +22,9 @@ pub fn configure(app: &mut ServiceConfig, service: &'static Service, routes: Soc
         let handler = move |request: HttpRequest| async move { answer(service, &request, routes) };
         app.service(web::resource(path).get(handler).head(handler));
     };
-    get("/", |_, _, _| page(include_str!("status.html")));
+    get("/", |_, _, _| page_file("status.html"));
     get("/status.json", |service, _, _| {
-        HttpResponse::Ok().insert_header((CACHE_CONTROL, "no-store")).json(status::report(service))
+        HttpResponse::Ok().insert_header((CACHE_CONTROL, "no-store")).json(service.report())
     });
     get("/metrics", |service, _, _| {
         HttpResponse::Ok().content_type(prometheus::TEXT_FORMAT).body(service.engine.render_metrics())
@@ -32,14 +32,15 @@ pub fn configure(app: &mut ServiceConfig, service: &'static Service, routes: Soc
     get("/healthz", |service, _, _| health(service.why_dead()));
     get("/readyz", |service, _, _| health(service.why_unready()));
     get("/openapi.json", describe_api);
-    get("/docs", |_, _, _| page(include_str!("docs.html")));
+    get("/docs", |_, _, _| page_file("docs.html"));
+    get("/pages/{file}", |_, request, _| page_file(request.match_info().query("file")));
     get("/docs/{file}", |_, request, _| swagger_file(request.match_info().query("file")));
     // The API page sends its requests here, so that it works with CORS off.
     app.route(
         "/try/{path:.*}",
         web::to(move |request: HttpRequest, payload: web::Payload| async move {
             let path = request.path().strip_prefix("/try").unwrap_or_default();
-            service.answer(request.head(), path, payload.into_inner(), Moment::now()).await
+            for_the_api_page(service.answer(request.head(), path, payload.into_inner(), Moment::now()).await)
         }),
     );
 }
@@ -49,11 +50,15 @@ impl Service {
         (!self.engine.is_alive()).then_some("an actor has stopped")
     }
 
+    pub(super) fn has_lost_postgres(&self) -> bool {
+        self.table.load().is_none() || self.engine.feed.lag() > LONGEST_READY_LAG
+    }
+
     /// Redis has no part in this.
     pub(super) fn why_unready(&self) -> Option<&'static str> {
         if self.is_draining.load(Relaxed) {
             Some("shutting down")
-        } else if self.table.load().is_none() || self.engine.feed.lag() > LONGEST_READY_LAG {
+        } else if self.has_lost_postgres() {
             Some("Postgres cannot be reached")
         } else {
             self.why_dead()
@@ -70,14 +75,36 @@ fn health(trouble: Option<&str>) -> HttpResponse {
         .body(format!("{}\n", trouble.unwrap_or("ok")))
 }
 
-fn page(html: &'static str) -> HttpResponse {
+/// A browser's own copy would hide what the server does, and an app's HTML must not run on this origin.
+fn for_the_api_page(mut response: HttpResponse) -> HttpResponse {
+    let headers = response.headers_mut();
+    if let Some(own) = headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store")).next() {
+        headers.insert(HeaderName::from_static("x-route-cache-control"), own);
+    }
+    headers.insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
+    response
+}
+
+fn page_file(name: &str) -> HttpResponse {
+    let text = match name {
+        "status.html" => include_str!("pages/status.html"),
+        "status.css" => include_str!("pages/status.css"),
+        "status.js" => include_str!("pages/status.js"),
+        "chart.js" => include_str!("pages/chart.js"),
+        "dom.js" => include_str!("pages/dom.js"),
+        "docs.html" => include_str!("pages/docs.html"),
+        "docs.js" => include_str!("pages/docs.js"),
+        _ => return HttpResponse::NotFound().finish(),
+    };
+    let kind = name.rsplit('.').next().unwrap_or_default().replace("js", "javascript");
     HttpResponse::Ok()
-        .content_type("text/html; charset=utf-8")
+        .content_type(format!("text/{kind}; charset=utf-8"))
+        .insert_header((CACHE_CONTROL, "no-cache"))
         .insert_header((
             CONTENT_SECURITY_POLICY,
-            "default-src 'self' 'unsafe-inline' data:; frame-ancestors 'none'",
+            "default-src 'self' data:; style-src 'self' 'unsafe-inline'; frame-ancestors 'none'",
         ))
-        .body(html)
+        .body(text)
 }
 
 fn describe_api(service: &Service, request: &HttpRequest, routes: SocketAddr) -> HttpResponse {
@@ -87,7 +114,13 @@ fn describe_api(service: &Service, request: &HttpRequest, routes: SocketAddr) ->
         server =
             format!("http://{}", join_host(split_host(request.connection_info().host()).0, routes.port()));
     }
-    HttpResponse::Ok().json(openapi(&table, &server))
+    let plans: Vec<_> = table
+        .routes
+        .iter()
+        .filter_map(|route| Some((&route.file, route.endpoint(true).plan().clone()?)))
+        .collect();
+    let routes = plans.iter().map(|(file, plan)| (*file, &*plan.inspection));
+    HttpResponse::Ok().insert_header((CACHE_CONTROL, "no-store")).json(openapi::describe(routes, &server))
 }
 
 fn swagger_file(name: &str) -> HttpResponse {

@@ -119,7 +119,7 @@ impl Service {
             },
         };
         let response = response.unwrap_or_else(|problem| problem.respond(request.headers(), "unmatched"));
-        self.unmatched.record(&request.method, response.status(), None, arrived);
+        self.unmatched.record(&request.method, &response, None, arrived);
         response
     }
 

@@ -76,6 +76,7 @@ impl Listeners {
                 .disable_signals()
                 .listen(self.admin)?
                 .run();
+        actix::spawn(service.keep_history());
         let handles = [routes_server.handle(), admin_server.handle()];
         actix::spawn(async { drop(tokio::join!(routes_server, admin_server)) });
         Ok(Running { routes, admin, handles, listener, service })

@@ -22,13 +22,14 @@ use actix_web::http::{Method, StatusCode};
 use anyhow::{Context, Result, anyhow, bail};
 use arc_swap::ArcSwapOption;
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
 pub use self::caller::Claims;
 pub use self::listen::{Listeners, Running};
 pub use self::settings::{ServerSettings, TokenSettings};
 pub use self::signing::sign;
-use self::{cors::Cors, tokens::Tokens};
+use self::{cors::Cors, status::History, tokens::Tokens};
 use crate::endpoint::{Endpoint, Meter, Policy};
 use crate::engine::Engine;
 use crate::routes::{Roles, RouteFile, RouteTable, read_folder};
@@ -45,6 +46,7 @@ pub struct Service {
     upstream: Option<Upstream>,
     /// For requests that belong to no route.
     unmatched: Meter,
+    history: Mutex<History>,
     is_draining: AtomicBool,
     /// Each request that has to wait holds a token.
     under_way: TaskTracker,
@@ -59,7 +61,7 @@ impl Service {
         let usual = if upstream.is_some() { StatusCode::OK } else { StatusCode::NOT_FOUND };
         let unmatched = Meter::new("unmatched", Method::GET, usual, &engine.metrics);
         let table = ArcSwapOption::empty();
-        let service = Box::leak(Box::new(Self {
+        let service: &Self = Box::leak(Box::new(Self {
             engine,
             table,
             tokens,
@@ -67,6 +69,7 @@ impl Service {
             cors,
             upstream,
             unmatched,
+            history: Mutex::default(),
             is_draining: false.into(),
             under_way: TaskTracker::new(),
         }));

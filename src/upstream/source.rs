@@ -206,14 +206,14 @@ impl Fetch {
                 !is_about_keeping(name.as_str()) && (name != SET_COOKIE || !self.withholds_a_cookie)
             };
             self.own.replace(Some(relay.respond(head.status, headers.filter(|(name, _)| is_passed(name)))));
-            return Ok(Loaded { body: None, basis });
+            return Ok(Loaded { body: None, basis, cost: Duration::ZERO });
         }
         let headers = headers.filter(|(name, _)| is_replayed(name.as_str())).collect();
         let head = Head { status: head.status.as_u16().try_into().ok(), headers };
         let body = Body::ready(content, Encoding::Identity).await.expect("it was read").with_head(head);
         body.prepare(load.encoding).await;
         drop(permit);
-        Ok(Loaded { body: Some(body), basis })
+        Ok(Loaded { body: Some(body), basis, cost: Duration::ZERO })
     }
 }
 

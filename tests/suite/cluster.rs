@@ -55,6 +55,14 @@ fn a_frozen_shard_is_bypassed_while_the_others_keep_hitting() {
     let count = |detail: &str| statuses.iter().filter(|status| status.ends_with(detail)).count();
     assert_eq!((count("detail=breaker-open"), count("detail=redis")), (lost, KEYS - lost));
     assert!(lost > 0 && lost < KEYS);
+    let browser = Browser::open(&app.admin_url("/"));
+    browser.await_text("#summary", &format!("Redis at 127.0.0.1:{} cannot be used.", nodes[0].port()));
+    let rows = browser.text("#shards");
+    assert_eq!(
+        ["cluster primary, 546", "in use", "skipped"].map(|it| rows.matches(it).count()),
+        [3, 2, 1],
+        "{rows}"
+    );
     nodes[0].process().unwrap().signal(Signal::SIGCONT);
     warm_all(&app);
 }

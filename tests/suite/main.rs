@@ -3,9 +3,10 @@
 mod support;
 
 mod administration;
+mod api_description;
+mod api_page;
 mod audit;
 mod blame;
-mod browser;
 mod callers;
 mod cluster;
 mod conduit;
@@ -38,6 +39,7 @@ mod row_security;
 mod schema_changes;
 mod sentinel;
 mod sessions;
+mod status_page;
 mod tenant_history;
 mod triggers;
 mod upgrades;

@@ -61,7 +61,8 @@ fn panel_queries(panel: &Value) -> Vec<String> {
 #[test]
 fn killing_redis_fires_an_alert_that_resolves_and_every_panel_has_data() {
     let mut world = World::kitchens();
-    let app = world.serve(&[]);
+    let origin = Origin::new(|_, _| response(200, "", ""));
+    let app = world.serve_app(origin.port, &[]);
     let (webhook_port, alerts) = webhook();
 
     let mut config = with(&shipped("alertmanager.yml"), "url:", &format!("http://127.0.0.1:{webhook_port}/"));
@@ -101,8 +102,10 @@ fn killing_redis_fires_an_alert_that_resolves_and_every_panel_has_data() {
             received.iter().any(|alert| alert["labels"]["alertname"] == name && alert["status"] == status)
         });
     };
-    let customer =
-        |_| throughout(1, || drop(app.get(&format!("/v1/kitchens?after={}", fastrand::u16(..2000))).ok()));
+    let customer = |_| {
+        assert_eq!(app.get("/passed").status, 200);
+        throughout(1, || drop(app.get(&format!("/v1/kitchens?after={}", fastrand::u16(..2000))).ok()))
+    };
     under_load(1, customer, || {
         let queries = panel_queries(&serde_json::from_str(&shipped("dashboard.json")).unwrap());
         assert!(queries.len() > 20);
@@ -130,4 +133,22 @@ fn every_alert_has_a_runbook() {
         rules.split("/runbooks/").skip(1).map(|rest| &rest[..rest.find(".md").unwrap() + 3]).collect();
     assert_eq!(runbooks.len(), rules.matches("- alert:").count());
     runbooks.iter().for_each(|name| assert!(repository("docs/runbooks").join(name).is_file(), "{name}"));
+}
+
+#[test]
+fn the_load_without_redis_counts_what_only_redis_answers_at_the_cost_of_its_query() {
+    let schema =
+        "create function slowly() returns int language sql stable as 'select pg_sleep(0.2); select 1'";
+    let world = World::new(schema, &["-- GET /slow\n-- @public\n-- @reads nothing\nselect slowly()"]);
+    let with_memory = world.serve(&[("LARDER_AUDIT_INTERVAL_MS", "0")]);
+    with_memory.warm("/slow");
+    // It has never run the query itself.
+    let without = world.serve(&[("LARDER_MEMORY_MB", "0"), ("LARDER_AUDIT_INTERVAL_MS", "0")]);
+    eventually("it would overload the pool", || {
+        with_memory.warm("/slow");
+        (0..20).for_each(|_| drop(without.get("/slow")));
+        without.metric("larder_redis_loss_load_ratio") > 1.0
+    });
+    assert!(with_memory.metric("larder_redis_loss_load_ratio") < 0.1);
+    assert_has(without.admin("/status.json").text(), "Postgres could not carry the loss of Redis");
 }

@@ -134,29 +134,6 @@ fn a_get_cannot_write_and_no_route_leaves_a_setting_for_the_next() {
 }
 
 #[test]
-fn openapi_describes_each_route_with_the_types_that_postgres_reports() {
-    let world = World::kitchens();
-    let app = world.serve(&[]);
-    let api = app.admin("/openapi.json").ok();
-    assert_eq!((&api["openapi"], &api["servers"][0]["url"]), (&json!("3.1.0"), &json!(app.url(""))));
-    let list = &api["paths"]["/v1/kitchens"]["get"];
-    assert_eq!(
-        (&list["parameters"][1]["name"], &list["parameters"][1]["schema"]["default"], &list["security"]),
-        (&json!("limit"), &json!(20), &json!([]))
-    );
-    let order = &api["paths"]["/v1/orders"]["post"];
-    assert_eq!(
-        order["requestBody"]["content"]["application/json"]["schema"]["required"],
-        json!(["request_id", "kitchen_id", "items"])
-    );
-    assert_eq!(
-        order["responses"]["201"]["content"]["application/json"]["schema"]["properties"]["placed_at"]["format"],
-        "date-time"
-    );
-    assert_eq!(order["security"], json!([{"token": []}]));
-}
-
-#[test]
 fn neither_a_trigger_nor_a_temporary_table_carries_one_callers_data_to_the_next() {
     let schema = "create table parents (who text primary key); create table children (who text references parents on delete cascade);
         create function note() returns trigger language plpgsql as $$ begin perform set_config('app.who', coalesce(new.who, old.who), false); return null; end $$;

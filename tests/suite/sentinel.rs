@@ -22,6 +22,9 @@ fn survives(failover: impl FnOnce(&mut SentinelGroup, u16)) {
             assert_eq!(app.warm("/groups/2").ok()[0]["v"], 1);
         },
     );
+    let browser = Browser::open(&app.admin_url("/"));
+    browser.await_text("#shards", &format!("127.0.0.1:{}\nmaster of ", group.master()));
+    browser.await_text("#summary", "Serving normally");
     let keys = || SentinelGroup::command(group.master(), "-n 2 dbsize").parse::<u32>().unwrap();
     let before = keys();
     app.warm("/groups/3");

@@ -1,4 +1,5 @@
 mod app;
+mod browser;
 mod db;
 mod http;
 mod origin;
@@ -13,6 +14,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub use app::*;
+pub use browser::*;
 pub use db::*;
 pub use http::*;
 pub use larder::local::{Postgres, Process, Redis, Signal, find_program, free_port};
