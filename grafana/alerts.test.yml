@@ -406,7 +406,7 @@ tests:
     promql_expr_test:
       - {eval_time: 10m, expr: 'count_over_time(ALERTS{alertstate="firing"}[10m])', exp_samples: []}
 
-  - name: a load that Postgres could not carry without Redis opens a ticket, and a burst does not
+  - name: a load that Postgres could not carry without Redis opens a ticket, and a burst or a load that Redis has no part in does not
     interval: 15s
     input_series:
       - *up
@@ -414,6 +414,12 @@ tests:
         values: 1x300
       - series: 'larder_redis_loss_load_ratio{job="larder", instance="a"}'
         values: 0.5x39 3x7 0.5x71 2x120
+      - {series: 'larder_redis_saved_seconds_total{job="larder", instance="a"}', values: 0+100x300}
+      - {series: 'larder_db_pool_size{job="larder", instance="a"}', values: 16x300}
+      - {series: 'larder_cache_shard_up{job="larder", instance="b", shard="redis:6379"}', values: 1x300}
+      - {series: 'larder_redis_loss_load_ratio{job="larder", instance="b"}', values: 0.9x300}
+      - {series: 'larder_redis_saved_seconds_total{job="larder", instance="b"}', values: 0x300}
+      - {series: 'larder_db_pool_size{job="larder", instance="b"}', values: 16x300}
     promql_expr_test:
       - {eval_time: 30m, expr: 'count_over_time(ALERTS{alertstate="firing"}[30m])', exp_samples: []}
       - eval_time: 45m

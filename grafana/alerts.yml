@@ -91,6 +91,7 @@ groups:
       - alert: LarderRedisLossWouldOverload
         expr: |
           avg_over_time(larder_redis_loss_load_ratio[5m]) > 0.7
+            and rate(larder_redis_saved_seconds_total[5m]) / larder_db_pool_size > 0.1
             and on (job, instance) larder_cache_shard_up == 1
         for: 10m
         labels: {severity: ticket}

@@ -15,7 +15,7 @@ use crate::cache::Cache;
 use crate::changes::{self, Feed};
 use crate::clock::Moment;
 use crate::endpoint::{Parts, Planner};
-use crate::forecast::Forecast;
+use crate::forecast::{Forecast, Loss};
 use crate::metrics::Metrics;
 use crate::postgres::{Connector, Database};
 use crate::recorded::Shapes;
@@ -35,7 +35,7 @@ pub struct Engine {
     pub redis: Arc<Redis>,
     pub metrics: Arc<Metrics>,
     cache: Arc<Cache>,
-    forecast: Mutex<Forecast>,
+    forecast: Mutex<[Forecast; 2]>,
     tasks: [JoinHandle<()>; 3],
 }
 
@@ -83,16 +83,15 @@ impl Engine {
             actix::spawn(planner.clone().follow_schema()),
             actix::spawn(learning),
         ];
-        let forecast = Forecast::new(Moment::now()).into();
+        let forecast = [Moment::now(); 2].map(Forecast::new).into();
         Ok(Self { planner, database, feed, redis, metrics, cache, forecast, tasks })
     }
 
-    /// The share of the pool that would be busy if Redis failed now.
-    pub fn redis_loss_load(&self) -> f64 {
+    pub fn redis_loss(&self) -> Loss {
         let Metrics { query_seconds, redis_saved_seconds, pool_size, .. } = &*self.metrics;
-        let mut forecast = self.forecast.lock();
-        let seconds = query_seconds.get_sample_sum() + redis_saved_seconds.get();
-        forecast.connections(Moment::now(), seconds) / pool_size.get() as f64
+        let ([held, saved], now, size) = (&mut *self.forecast.lock(), Moment::now(), pool_size.get() as f64);
+        let saved = saved.connections(now, redis_saved_seconds.get()) / size;
+        Loss { load: held.connections(now, query_seconds.get_sample_sum()) / size + saved, saved }
     }
 
     /// In the Prometheus text format.
@@ -101,7 +100,7 @@ impl Engine {
         self.database.update_gauges();
         self.planner.update_gauges();
         self.metrics.feed_lag.set(self.feed.lag().as_secs_f64());
-        self.metrics.redis_loss_load.set(self.redis_loss_load());
+        self.metrics.redis_loss_load.set(self.redis_loss().load);
         self.metrics.render()
     }
 

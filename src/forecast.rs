@@ -8,7 +8,15 @@ use crate::clock::Moment;
 /// It looks back this far, or to when it was last asked if that is further.
 const WINDOW: Duration = Duration::from_secs(10);
 
-/// Readings of the time that connections were held, and would have been without Redis.
+/// Shares of the pool.
+pub struct Loss {
+    /// What would be busy without Redis.
+    pub load: f64,
+    /// The part of that which Redis saves now.
+    pub saved: f64,
+}
+
+/// Readings of a time for which connections were held, or would have been.
 pub struct Forecast(VecDeque<(Moment, f64)>);
 
 impl Forecast {

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 
+use crate::changes::TableSet;
+use crate::clock::Moment;
 use crate::endpoint::{EndpointBuilder, needed_triggers};
 use crate::engine::{Engine, settle};
 use crate::error::Error;
@@ -55,7 +57,8 @@ impl Larder {
         }
         let session = database.connector.session(None).await.map_err(|failure| anyhow!(failure))?;
         installation.run(&session).await?.iter().for_each(|refusal| tracing::warn!("{refusal}"));
-        self.committed().await;
+        let now = Moment::now();
+        self.engine.feed.catch_up(now, now).await;
         settle(|| planner.is_up_to_date()).await;
         Ok(())
     }
@@ -63,7 +66,7 @@ impl Larder {
     /// Await this after a commit, and the next read in this process shows it. Without it, reads
     /// show the commit within 100 ms.
     pub async fn committed(&self) {
-        self.engine.feed.see_own_write(Duration::ZERO).await;
+        self.engine.feed.see_own_write(TableSet::ALL, Duration::ZERO).await;
     }
 
     /// All metrics, in the Prometheus text format. Serve this at `/metrics`.

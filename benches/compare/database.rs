@@ -14,13 +14,15 @@ use crate::support::*;
 use crate::wrk::{Request, seconds};
 
 pub fn uncached(stage: &mut Stage, report: &mut Report) {
-    let (app, direct) = (stage.larder(&[]), peers::handler(stage, "direct"));
+    let (app, direct) = (stage.larder(&[]), peers::handler(&stage.world, "direct"));
     let reads = race(
         stage,
         [
             peer_in("actix-web, straight to Postgres", &direct, &menus(MENUS)),
             larder_in("Larder, uncached", &app, &menus("/uncached/{id}")),
             larder_in("Larder, misses stored in both tiers", &app, &menus("/distinct/{id}?n={n}")),
+            peer_in("actix-web, one row", &direct, &menus("/item/{id}01?n={n}")),
+            larder_in("Larder, misses of one row", &app, &menus("/item/{id}01?n={n}")),
         ],
     );
     let writes: Vec<Request> =
@@ -31,13 +33,14 @@ pub fn uncached(stage: &mut Stage, report: &mut Report) {
     );
     report.table("To Postgres", &[&reads[..], &writes].concat());
     report.ratio("Uncached reads, against a hand-written handler", &reads[1], &reads[0], 0.9);
-    report.ratio("Misses, against a hand-written handler", &reads[2], &reads[0], 0.7);
-    report.ratio("Writes, against a hand-written handler", &writes[1], &writes[0], 0.9);
+    report.ratio("Misses of a menu, against a hand-written handler", &reads[2], &reads[0], 0.7);
+    report.ratio("Misses on one table, against a hand-written handler", &reads[4], &reads[3], 0.85);
+    report.ratio("Writes, against a hand-written handler", &writes[1], &writes[0], 0.95);
     stage.reset_redis();
     stage.world.db.run("vacuum analyze menu_items");
 }
 
-fn millis(work: impl FnOnce()) -> f64 {
+pub fn millis(work: impl FnOnce()) -> f64 {
     let began = Instant::now();
     work();
     began.elapsed().as_secs_f64() * 1000.0

@@ -50,13 +50,13 @@ pub fn costs(stage: &mut Stage, report: &mut Report) {
     );
 
     requests("/tags/{id}").iter().for_each(|request| drop(request.send(app.port)));
-    let change = || {
+    let change = |_| {
         drop(db.run(&format!(
             "update authors set name = md5(name) where id between {0} and {0} + 9",
             fastrand::u32(100_000..199_000)
         )))
     };
-    let all = while_writing(100, change, || {
+    let (all, _) = while_writing(100, 1, change, || {
         race(stage, [entry("200 tags", "/tags/{id}"), entry("Plain", "/plain/{id}")])
     });
     report.table("Hits under 1,000 changes a second", &all);

@@ -45,7 +45,8 @@ pub fn memory_and_start(stage: &mut Stage, report: &mut Report) {
 }
 
 /// The CPU time of the backends that serve Larder, while the tables are quiet or take 200 writes a second.
-pub fn instances(stage: &mut Stage, _: &mut Report) {
+/// Each instance has just been read, or it would poll less.
+pub fn instances(stage: &mut Stage, report: &mut Report) {
     let db = &stage.world.db;
     let postmaster = stage.world.postgres.process().unwrap().id();
     let share_of_a_core = |writes: bool| {
@@ -81,7 +82,16 @@ pub fn instances(stage: &mut Stage, _: &mut Report) {
         eventually("each has pruned once", || {
             apps.iter().all(|app| app.metric("larder_change_log_bytes") > 0.0)
         });
+        apps.iter().for_each(|app| drop(app.warm(MENU)));
         let ((_, busy), (connections, quiet)) = (share_of_a_core(true), share_of_a_core(false));
+        if count == 16 {
+            report.figure(
+                "Postgres CPU for 16 instances at 200 writes a second",
+                busy,
+                "%",
+                Target::AtMost(12.0),
+            );
+        }
         println!("| {count} | {connections} | {quiet:.2}% of a core | {busy:.2}% of a core |");
     }
 }

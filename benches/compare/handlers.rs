@@ -9,13 +9,14 @@ use larder::{Endpoint, Key, Larder, Settings};
 use serde_json::value::RawValue;
 use tokio_postgres::NoTls;
 
-use crate::stage::{FIRST_KITCHEN, MENUS, SIZED_SQL, WRITE_SQL, menu_sql};
+use crate::shop::ROUTES;
+use crate::stage::{FIRST_KITCHEN, ITEM_SQL, MENUS, SIZED_SQL, WRITE_SQL, menu_sql};
 
 struct State {
     postgres: deadpool_postgres::Pool,
     redis: deadpool_redis::Pool,
-    /// For the menu, a write and a text.
-    statements: [String; 3],
+    /// For the menu, a write, a text and an item.
+    statements: [String; 4],
     fixed: HashMap<i64, Bytes>,
     endpoint: Option<Endpoint>,
 }
@@ -33,6 +34,7 @@ impl State {
                 menu_sql("$1"),
                 WRITE_SQL.replace(":id", "$1"),
                 SIZED_SQL.replace(":bytes", "$1::bigint"),
+                ITEM_SQL.replace(":id", "$1"),
             ]
             .map(|sql| as_json(&sql)),
             fixed: HashMap::new(),
@@ -79,6 +81,29 @@ async fn library(request: HttpRequest, state: Data<State>, id: Path<i64>) -> Htt
     state.endpoint.as_ref().unwrap().respond(&request, Key::new().with("id", id), load).await
 }
 
+/// The shop's routes. `with_keys`, each answer says what purges it.
+fn shop(config: &mut web::ServiceConfig, with_keys: bool) {
+    for route in &ROUTES {
+        let keys = if with_keys {
+            format!("array_to_string(array({}), ' ')", route.keys)
+        } else {
+            "null::text".into()
+        };
+        let sql = format!("select coalesce(json_agg(r.*), '[]')::text, {keys} from ({}) r", route.sql);
+        let sql: &str = sql.replace(":id", "$1").leak();
+        let answer = move |state: Data<State>, id: Path<i32>| async move {
+            let client = state.postgres.get().await.unwrap();
+            let row = client.query_one(&client.prepare_cached(sql).await.unwrap(), &[&*id]).await.unwrap();
+            let mut response = json(row.get::<_, String>(0).into());
+            if let Some(keys) = row.get::<_, Option<&str>>(1) {
+                response.headers_mut().insert("xkey".try_into().unwrap(), keys.try_into().unwrap());
+            }
+            response
+        };
+        config.route(&format!("/{}/{{id}}", route.name), web::get().to(answer));
+    }
+}
+
 pub fn serve(kind: &str, port: u16) {
     actix_web::rt::System::new().block_on(async {
         let mut state = State::connect();
@@ -104,8 +129,13 @@ pub fn serve(kind: &str, port: u16) {
                 "library" => web::get().to(library),
                 _ => web::get().to(direct::<0>),
             };
-            let app = App::new().app_data(state.clone()).route(MENUS, menu);
-            app.route("/write/{id}", web::post().to(direct::<1>))
+            let app = App::new().app_data(state.clone());
+            if kind.starts_with("shop") {
+                return app.configure(|config| shop(config, kind == "shop-with-keys"));
+            }
+            app.route(MENUS, menu)
+                .route("/item/{id}", web::get().to(direct::<3>))
+                .route("/write/{id}", web::post().to(direct::<1>))
                 .route("/sized/{bytes}", web::get().to(direct::<2>))
         };
         HttpServer::new(app)

@@ -4,8 +4,10 @@
 #[path = "../../tests/suite/support/mod.rs"]
 mod support;
 
+mod apps;
 mod database;
 mod dependencies;
+mod features;
 mod footprint;
 mod handlers;
 mod outages;
@@ -14,6 +16,7 @@ mod race;
 mod reads;
 mod report;
 mod samples;
+mod shop;
 mod stage;
 mod wrk;
 
@@ -31,13 +34,16 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 type Section = fn(&mut Stage, &mut Report);
 
-const SECTIONS: [(&str, Section); 16] = [
+const SECTIONS: [(&str, Section); 21] = [
+    ("shop", shop::usual),
+    ("tenfold", shop::tenfold),
     ("hits", reads::hits),
     ("variants", reads::variants),
     ("connections", reads::connections),
     ("sizes", reads::sizes),
     ("redis", reads::from_redis),
-    ("churn", reads::churn),
+    ("features", features::requests),
+    ("growth", features::growth),
     ("samples", samples::queries),
     ("dependencies", dependencies::costs),
     ("uncached", database::uncached),
@@ -45,8 +51,10 @@ const SECTIONS: [(&str, Section); 16] = [
     ("breaker", outages::timings),
     ("sentinel", outages::sentinel),
     ("overload", outages::overload),
+    ("forecast", outages::forecast),
     ("footprint", footprint::memory_and_start),
     ("instances", footprint::instances),
+    ("apps", apps::in_front),
     ("triggers", database::triggers),
 ];
 

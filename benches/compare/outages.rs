@@ -33,7 +33,7 @@ pub fn throughput(stage: &mut Stage, report: &mut Report) {
     let [app, frozen_app] = [&dead, &frozen].map(|redis| stage.larder(&[("REDIS_URL", &redis.url())]));
     let [express, frozen_express] =
         [&dead, &frozen].map(|redis| peers::express(&stage.world.postgres, redis));
-    let (direct, requests) = (peers::handler(stage, "direct"), menus(MENUS));
+    let (direct, requests) = (peers::handler(&stage.world, "direct"), menus(MENUS));
     let read_all = |port: u16| assert!(Load::new(port, requests.clone()).run().requests >= 1000.0);
     [app.port, frozen_app.port, frozen_express.port].into_iter().for_each(read_all);
     let warm = app.queries();
@@ -59,7 +59,7 @@ pub fn throughput(stage: &mut Stage, report: &mut Report) {
     read_all(app.port);
 
     report.table("Without Redis, warm memory", &all);
-    report.ratio("Redis dead, against the straight-to-Postgres handler", &all[0], &all[2], 4.0);
+    report.ratio("Redis dead, against the straight-to-Postgres handler", &all[0], &all[2], 5.0);
     report.ratio("Redis dead, against Express", &all[0], &all[3], 10.0);
     report.ratio("Redis frozen, against Redis dead", &all[1], &all[0], LEVEL);
     for (what, added) in [("outage", after_outage - warm), ("recovery", app.queries() - after_outage)] {
@@ -235,6 +235,44 @@ pub fn overload(stage: &mut Stage, report: &mut Report) {
         " ms",
         Target::AtMost(1000.0),
     );
+}
+
+/// Only Redis has the answers, whose query takes 50 ms. Then it dies.
+pub fn forecast(stage: &mut Stage, report: &mut Report) {
+    const POOL: f64 = 16.0;
+    let requests = Vec::from_iter((0..2000).map(|key| Request::get(&format!("/slow/{key}"))));
+    for wanted in [0.5, 2.0] {
+        let app = stage.larder(&[("LARDER_MEMORY_MB", "0")]);
+        together(10, |part| requests.iter().skip(part).step_by(10).for_each(|it| drop(it.send(app.port))));
+        // Each connection asks about once a second.
+        let connections = (wanted * POOL / 0.05) as usize;
+        let load = Load { connections, pause_ms: 1000, seconds: 32, ..Load::new(app.port, requests.clone()) };
+        let growth = || {
+            let names =
+                ["http_requests_total", "db_query_duration_seconds_sum", "db_query_duration_seconds_count"];
+            let read = || names.map(|name| app.metric(&format!("larder_{name}")));
+            let (before, (), after) = (read(), throughout(10_000, || ()), read());
+            [0, 1, 2].map(|index| after[index] - before[index])
+        };
+        let (predicted, needed) = thread::scope(|scope| {
+            scope.spawn(|| load.run());
+            throughout(10_000, || ());
+            let [asked, ..] = growth();
+            let predicted = app.metric("larder_redis_loss_load_ratio");
+            stage.world.redis.kill();
+            let [_, seconds, queries] = growth();
+            (predicted, asked / 10.0 * seconds / queries / POOL)
+        });
+        let shed = if wanted < 1.0 { Target::AtMost(0.0) } else { Target::AtLeast(1.0) };
+        let mut figure = |what: &str, value, unit, target| {
+            report.figure(&format!("Redis killed under a load of {wanted}: {what}"), value, unit, target)
+        };
+        figure("the forecast", predicted, "", Target::None);
+        figure("its error", (predicted / needed - 1.0).abs() * 100.0, "%", Target::AtMost(30.0));
+        figure("requests shed", app.metric("larder_shed_requests_total"), "", shed);
+        stage.world.redis.start_again().unwrap();
+        stage.reset_redis();
+    }
 }
 
 /// The rate that pgbench printed.

@@ -2,17 +2,13 @@
 
 use std::env;
 
-use crate::stage::{Stage, menu_sql};
+use crate::stage::menu_sql;
 use crate::support::*;
 
 /// One of the servers in `handlers.rs`.
-pub fn handler(stage: &Stage, kind: &str) -> Tool {
+pub fn handler(world: &World, kind: &str) -> Tool {
     let program = env::current_exe().unwrap();
-    with_urls(
-        &stage.world.postgres,
-        &stage.world.redis,
-        &[program.to_str().unwrap(), "handler", kind, "{port}"],
-    )
+    with_urls(&world.postgres, &world.redis, &[program.to_str().unwrap(), "handler", kind, "{port}"])
 }
 
 pub fn express(postgres: &Postgres, redis: &Redis) -> Tool {
@@ -24,6 +20,14 @@ pub fn express(postgres: &Postgres, redis: &Redis) -> Tool {
         redis,
         &["NODE_ENV=production", &modules, "node", server.to_str().unwrap(), "{port}", &menu_sql("$1")],
     )
+}
+
+/// A Node program that has the middleware, and the modules of the Express example.
+pub fn app_with_middleware(world: &World, file: &str) -> Tool {
+    let modules = format!("NODE_PATH={}", repository("examples/express/node_modules").display());
+    let (key, file) = (format!("LARDER_UPSTREAM_KEY={UPSTREAM_KEY}"), repository(file));
+    let command = ["NODE_ENV=production", "PORT={port}", &modules, &key, "node", file.to_str().unwrap()];
+    with_urls(&world.postgres, &world.redis, &command)
 }
 
 fn with_urls(postgres: &Postgres, redis: &Redis, command: &[&str]) -> Tool {
@@ -47,8 +51,26 @@ pub fn nginx(origin: &Tool, ttl: &str) -> Tool {
     ))
 }
 
+pub fn nginx_proxy(origin: &Tool) -> Tool {
+    Tool::nginx(&format!(
+        "keepalive_requests 100000000; tcp_nodelay on;
+         upstream origin {{ server 127.0.0.1:{}; keepalive 64; keepalive_requests 100000000; }}
+         proxy_http_version 1.1; proxy_set_header Connection ''; proxy_buffer_size 8k;
+         proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
+         server {{ listen 127.0.0.1:{{port}} backlog=4096; location / {{ proxy_pass http://origin; }} }}",
+        origin.port
+    ))
+}
+
+/// A DELETE purges the answers that came with any of the keys in its `xkey` header.
 pub fn varnish(origin: &Tool, ttl: &str) -> Tool {
-    let (backend, ttl) = (format!("127.0.0.1:{}", origin.port), format!("default_ttl={ttl}"));
+    let program = format!(
+        r#"vcl 4.1; import xkey; backend origin {{ .host = "127.0.0.1"; .port = "{}"; }}
+        sub vcl_recv {{ if (req.method == "DELETE") {{ return (synth(200, "" + xkey.purge(req.http.xkey))); }} }}
+        sub vcl_deliver {{ unset resp.http.xkey; }}"#,
+        origin.port
+    );
+    let ttl = format!("default_ttl={ttl}");
     // No grace, so that the TTL is the bound on staleness, as it is for nginx.
     let tuning = [
         &ttl,
@@ -67,13 +89,13 @@ pub fn varnish(origin: &Tool, ttl: &str) -> Tool {
         "{folder}/state",
         "-a",
         "127.0.0.1:{port}",
-        "-b",
-        &backend,
+        "-f",
+        "{folder}/main.vcl",
         "-s",
         "malloc,256m",
     ];
     arguments.extend(tuning.iter().flat_map(|setting| ["-p", setting]));
-    let varnish = Tool::start("varnishd", &[], &arguments);
+    let varnish = Tool::start("varnishd", &[("main.vcl", &program)], &arguments);
     eventually("Varnish answers", || try_get(&varnish.url("/")).is_ok());
     varnish
 }

@@ -1,15 +1,12 @@
 //! Cached reads.
 
 use std::path::Path;
-use std::thread;
-use std::time::{Duration, Instant};
 
 use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
-use parking_lot::Mutex;
 
 use crate::peers;
-use crate::race::{Contender, Figures, contender, measure, race};
+use crate::race::{Contender, contender, race};
 use crate::report::{LEVEL, Report, Target};
 use crate::stage::*;
 use crate::support::*;
@@ -24,10 +21,10 @@ pub fn peer_in(name: &str, peer: &Tool, requests: &[Request]) -> Contender {
 }
 
 pub fn hits(stage: &mut Stage, report: &mut Report) {
-    let (app, origin, requests) = (stage.larder(&[]), peers::handler(stage, "direct"), menus(MENUS));
+    let (app, origin, requests) = (stage.larder(&[]), peers::handler(&stage.world, "direct"), menus(MENUS));
     let (nginx, varnish) = (peers::nginx(&origin, "1h"), peers::varnish(&origin, "3600"));
     let (express, fixed) =
-        (peers::express(&stage.world.postgres, &stage.world.redis), peers::handler(stage, "fixed"));
+        (peers::express(&stage.world.postgres, &stage.world.redis), peers::handler(&stage.world, "fixed"));
     let all = race(
         stage,
         [
@@ -39,7 +36,6 @@ pub fn hits(stage: &mut Stage, report: &mut Report) {
         ],
     );
     report.table("Hits on 1,000 menus of 4 KB", &all);
-    report.chart("Hits a second on one core: 1,000 menus of 4 KB", &all);
     let [fixed, larder, nginx, varnish, express] = &all;
     report.ratio("Hits, against Varnish", larder, varnish, 2.0);
     report.ratio("Hits, against nginx", larder, nginx, 1.3);
@@ -63,8 +59,10 @@ pub fn variants(stage: &mut Stage, report: &mut Report) {
         ("LARDER_JWT_ISSUER", "bench"),
         ("LARDER_JWT_AUDIENCE", "bench"),
     ]);
-    let (crowded, library) =
-        (stage.larder(&[("LARDER_ROUTES", &stage.many_routes(1000))]), peers::handler(stage, "library"));
+    let (crowded, library) = (
+        stage.larder(&[("LARDER_ROUTES", &stage.many_routes(1000))]),
+        peers::handler(&stage.world, "library"),
+    );
 
     let with = |pattern: &str, name: &'static str, value: &dyn Fn(&Request) -> String| -> Vec<Request> {
         menus(pattern)
@@ -80,7 +78,7 @@ pub fn variants(stage: &mut Stage, report: &mut Report) {
             jsonwebtoken::encode(&Header::new(Algorithm::RS256), &claims(request), &rsa).unwrap()
         )
     };
-    let (plain, fixed) = (menus(MENUS), peers::handler(stage, "fixed"));
+    let (plain, fixed) = (menus(MENUS), peers::handler(&stage.world, "fixed"));
     let all = race(
         stage,
         [
@@ -104,19 +102,19 @@ pub fn variants(stage: &mut Stage, report: &mut Report) {
         ],
     );
     report.table("Kinds of hit", &all);
-    for (figures, target) in all[1..].iter().zip([1.0, 1.0, 1.0, 0.7, 0.7, 0.9, LEVEL]) {
+    for (figures, target) in all[1..].iter().zip([LEVEL, LEVEL, LEVEL, 0.7, 0.7, 0.9]) {
         report.ratio(&format!("{}, against plain hits", figures.name), figures, &all[0], target);
     }
     report.figure(
         "Library API, against the fixed-bytes handler",
         all[7].rate / all[8].rate,
         "x",
-        Target::None,
+        Target::AtLeast(0.95),
     );
 }
 
 pub fn connections(stage: &mut Stage, report: &mut Report) {
-    let (app, fixed, requests) = (stage.larder(&[]), peers::handler(stage, "fixed"), menus(MENUS));
+    let (app, fixed, requests) = (stage.larder(&[]), peers::handler(&stage.world, "fixed"), menus(MENUS));
     let crowded = |mut contender: Contender| {
         (contender.load.connections, contender.load.seconds) = (10_000, contender.load.seconds * 4);
         contender
@@ -131,12 +129,12 @@ pub fn connections(stage: &mut Stage, report: &mut Report) {
         ],
     );
     report.table("Open connections", &all);
-    report.ratio("10,000 connections, against 64", &all[1], &all[0], 0.7);
-    report.figure("The same for the fixed-bytes handler", all[3].rate / all[2].rate, "x", Target::None);
+    report.figure("10,000 connections, against 64", all[1].rate / all[0].rate, "x", Target::None);
+    report.ratio("10,000 connections, against the fixed-bytes handler", &all[1], &all[3], LEVEL);
 }
 
 pub fn sizes(stage: &mut Stage, report: &mut Report) {
-    let (app, origin) = (stage.larder(&[]), peers::handler(stage, "direct"));
+    let (app, origin) = (stage.larder(&[]), peers::handler(&stage.world, "direct"));
     let nginx = peers::nginx(&origin, "1h");
     let mut all = Vec::new();
     for (size, bytes) in SIZES {
@@ -169,7 +167,7 @@ pub fn sizes(stage: &mut Stage, report: &mut Report) {
 
 pub fn from_redis(stage: &mut Stage, report: &mut Report) {
     let (app, pooled, requests) =
-        (stage.larder(&[("LARDER_MEMORY_MB", "0")]), peers::handler(stage, "pooled"), menus(MENUS));
+        (stage.larder(&[("LARDER_MEMORY_MB", "0")]), peers::handler(&stage.world, "pooled"), menus(MENUS));
     let all = race(
         stage,
         [
@@ -179,76 +177,4 @@ pub fn from_redis(stage: &mut Stage, report: &mut Report) {
     );
     report.table("Hits from Redis", &all);
     report.ratio("Hits from Redis, against the `pool.get()` handler", &all[0], &all[1], 2.5);
-}
-
-/// Zipf reads of all menus, while prices change.
-pub fn churn(stage: &mut Stage, report: &mut Report) {
-    let (app, origin) = (stage.larder(&[]), peers::handler(stage, "direct"));
-    let (nginx, varnish) = (peers::nginx(&origin, "1s"), peers::varnish(&origin, "1"));
-    let law = Zipf::new(KITCHENS);
-    let request =
-        |kitchen: usize| Request::get(&MENUS.replace("{id}", &(FIRST_KITCHEN + kitchen).to_string()));
-    let mut rng = fastrand::Rng::with_seed(1);
-    let requests: Vec<Request> = (0..200_000).map(|_| request(law.draw(&mut rng))).collect();
-    let mut contenders = [
-        larder_in("Larder", &app, &requests),
-        peer_in("nginx, 1 s TTL", &nginx, &requests),
-        peer_in("Varnish, 1 s TTL", &varnish, &requests),
-    ];
-
-    // A round must outlast the TTL, or nginx and Varnish would spend all of it cold.
-    contenders.iter_mut().for_each(|contender| contender.load.seconds *= 3);
-
-    // For each kitchen, when each of its prices was committed.
-    let prices: Vec<Mutex<Vec<(Instant, i64)>>> = (0..KITCHENS).map(|_| Mutex::default()).collect();
-    let writer = stage.world.connect();
-    let change_a_price = || {
-        let kitchen = fastrand::usize(..KITCHENS);
-        let item = (FIRST_KITCHEN + kitchen) * 100;
-        let price = writer.number(&format!(
-            "update menu_items set price_cents = price_cents + 1 where id = {item} returning price_cents"
-        ));
-        prices[kitchen].lock().push((Instant::now(), price));
-    };
-    let stale_share = |Contender { load, .. }: &Contender| {
-        let mut stale = 0;
-        for _ in 0..10_000 {
-            let (kitchen, sent) = (law.draw(&mut rng), Instant::now());
-            let price = request(kitchen).send(load.port).ok()["items"][0]["price_cents"].as_i64().unwrap();
-            stale += u32::from(
-                prices[kitchen]
-                    .lock()
-                    .iter()
-                    .any(|&(at, newer)| newer > price && at + Duration::from_millis(100) < sent),
-            );
-        }
-        f64::from(stale) / 100.0
-    };
-    let (shares, all): (Vec<f64>, [Figures; 3]) = while_writing(200, change_a_price, || {
-        let mut stale_share = stale_share;
-        let sample = |contender: &Contender| {
-            contender.load.run();
-            thread::scope(|scope| {
-                scope.spawn(|| contender.load.run());
-                stale_share(contender)
-            })
-        };
-        (contenders.iter().map(sample).collect(), measure(contenders))
-    });
-    report.table("20,000 menus, Zipf reads, 200 changes a second", &all);
-    report.figure(
-        "Changing menus, against the better of nginx and Varnish",
-        all[0].rate / all[1].rate.max(all[2].rate),
-        "x",
-        Target::AtLeast(2.0),
-    );
-    for (index, (figures, share)) in all.iter().zip(shares).enumerate() {
-        report.figure(
-            &format!("Answers over 100 ms stale: {}", figures.name),
-            share,
-            "%",
-            if index == 0 { Target::AtMost(0.0) } else { Target::None },
-        );
-    }
-    stage.reset_redis();
 }

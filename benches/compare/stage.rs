@@ -1,13 +1,13 @@
 //! The data and the routes that every section uses.
 
 use std::fs;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crate::support::*;
 use crate::wrk::{Request, leave_the_servers_core};
 
 pub const FIRST_KITCHEN: usize = 1001;
-pub const KITCHENS: usize = 20_000;
 
 /// The statement of the shipped menu route, which every peer runs too.
 pub fn menu_sql(id: &str) -> String {
@@ -17,6 +17,7 @@ pub fn menu_sql(id: &str) -> String {
 
 pub const WRITE_SQL: &str =
     "update menu_items set price_cents = price_cents % 5000 + 1 where id = :id returning id, price_cents";
+pub const ITEM_SQL: &str = "select id, name, description, price_cents from menu_items where id = :id";
 pub const SIZED_SQL: &str = "select text from texts where bytes = :bytes";
 pub const SIZES: [(&str, usize); 3] = [("100 B", 100), ("100 KB", 100_000), ("5 MB", 5_000_000)];
 
@@ -33,6 +34,8 @@ const DATA: &str = "
     from unnest(array[100, 100000, 5000000]) bytes;
     create function slowly() returns int language sql stable as 'select pg_sleep(0.05); select 1';";
 
+pub const POSTGRES_SETTINGS: [&str; 3] = ["shared_buffers=512MB", "max_connections=200", "max_wal_size=4GB"];
+
 pub struct Stage {
     pub world: World,
 }
@@ -40,10 +43,7 @@ pub struct Stage {
 impl Stage {
     pub fn new() -> Self {
         let schema = include_str!("../../sql/kitchens/schema.sql");
-        let world = World::with_settings(
-            &format!("{schema}{DATA}"),
-            &["shared_buffers=512MB", "max_connections=200", "max_wal_size=4GB"],
-        );
+        let world = World::with_settings(&format!("{schema}{DATA}"), &POSTGRES_SETTINGS);
         world.db.run("vacuum analyze");
         world.db.run("checkpoint");
         for file in fs::read_dir(repository("sql/kitchens/routes")).unwrap().flatten() {
@@ -54,6 +54,7 @@ impl Stage {
             ("private", format!("-- GET /private/{{id}}\n-- @cache on\n-- @one\n{menu}")),
             ("uncached", format!("-- GET /uncached/{{id}}\n-- @public\n-- @cache off\n-- @one\n{menu}")),
             ("distinct", format!("-- GET /distinct/{{id}}\n-- @public\n-- @one\n{menu} and :n::bigint > 0")),
+            ("item", format!("-- GET /item/{{id}}\n-- @public\n-- @one\n{ITEM_SQL} and :n::bigint > 0")),
             ("write", format!("-- POST /write/{{id}}\n-- @public\n-- @one\n{WRITE_SQL}")),
             (
                 "sized",
@@ -105,9 +106,11 @@ impl Stage {
     pub fn expected(&self, path: &str) -> Option<Value> {
         let number = path.split(['/', '?']).find(|part| part.parse::<u32>().is_ok())?;
         match path.split('/').nth(1)? {
-            "write" | "slow" | "tags" | "plain" | "joins" | "unbound" => None,
             "sized" => Some(self.world.db.rows(&SIZED_SQL.replace(":bytes", number))[0].take()),
-            _ => Some(self.world.db.rows(&menu_sql(number))[0].take()),
+            "v1" | "private" | "uncached" | "distinct" | "headed" | "optional" | "guarded" => {
+                Some(self.world.db.rows(&menu_sql(number))[0].take())
+            }
+            _ => None,
         }
     }
 }
@@ -139,19 +142,21 @@ impl Zipf {
     }
 }
 
-/// Calls `write` this many times a second, on wrk's core, for as long as `story` runs.
-pub fn while_writing<T>(rate: u32, write: impl FnMut() + Send, story: impl FnOnce() -> T) -> T {
-    let (began, state) = (Instant::now(), parking_lot::Mutex::new((0, write)));
-    let step = |_| {
-        let (count, write) = &mut *state.lock();
-        if *count == 0 {
-            leave_the_servers_core();
-        }
-        *count += 1;
-        std::thread::sleep(
-            (began + Duration::from_secs(1) * *count / rate).saturating_duration_since(Instant::now()),
-        );
-        write();
+/// Calls `write` `rate` times a second from `threads` threads on wrk's core, for as long as `story` runs.
+/// Also gives the rate that was reached.
+pub fn while_writing<T>(
+    rate: u32,
+    threads: usize,
+    write: impl Fn(usize) + Sync,
+    story: impl FnOnce() -> T,
+) -> (T, f64) {
+    thread_local! { static HAS_MOVED: () = leave_the_servers_core() }
+    let (began, count) = (Instant::now(), AtomicU32::new(0));
+    let step = |thread: usize| {
+        HAS_MOVED.with(|()| ());
+        let due = began + Duration::from_secs(1) * count.fetch_add(1, Relaxed) / rate;
+        std::thread::sleep(due.saturating_duration_since(Instant::now()));
+        write(thread);
     };
-    under_load(1, step, story)
+    (under_load(threads, step, story), f64::from(count.into_inner()) / began.elapsed().as_secs_f64())
 }

@@ -23,6 +23,9 @@ const Item = sequelize.define("items", { v: DataTypes.INTEGER }, { timestamps: f
 const items = pgTable("items", { id: integer(), v: integer() });
 const prisma = new PrismaClient({ adapter: new PrismaPg({ connectionString: url, max: 3 }) });
 const [second, replica] = [process.env.SECOND_URL, process.env.REPLICA_URL].map((connectionString) => new pg.Pool({ connectionString }));
+// As when a dependency has a version of its own.
+Object.keys(require.cache).filter((file) => file.includes("/node_modules/pg/")).forEach((file) => delete require.cache[file]);
+const ofAnotherCopy = new (require("pg").Pool)({ connectionString: url, max: 3 });
 
 const first = ({ rows }) => rows[0].v;
 const batches = new DataLoader(
@@ -46,6 +49,7 @@ let transaction;
 
 const ways = {
   pool: (id) => pool.query(ONE, [id]).then(first),
+  copy: async (id) => (await pool.query("select 1"), first(await ofAnotherCopy.query(ONE, [id]))),
   callback: (id) => new Promise((resolve) => pool.query(ONE, [id], (_, result) => resolve(first(result)))),
   client: async (id) => {
     const client = await pool.connect();

@@ -8,7 +8,7 @@ from (
   union all
   select name, case when pronargs - pronargdefaults <= 1 and (select typtype from pg_type where oid = proargtypes[0]) = 'c' then 'a' else 'f' end,
     oid, pronamespace
-  from unnest($1) as name join pg_proc on proname = name::name where prokind <> 'p'
+  from unnest($1) as name join pg_proc on proname = name::name
   union all
   select oprname::text, 'o', p.oid, oprnamespace from pg_operator o join pg_proc p on p.oid = oprcode
   where o.oid >= 16384 and prolang > 13 and strpos($2, oprname) > 0

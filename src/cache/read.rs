@@ -103,6 +103,11 @@ impl<'a> Read<'a> {
         if must_confirm { arrived } else { arrived - self.rules.bound }
     }
 
+    /// And the feed must have seen this.
+    fn must_see(&self) -> Moment {
+        self.cache.feed.must_see(self.since(), self.rules.reaches, self.request.arrived)
+    }
+
     /// The facts, and the copy that they speak of. The feed is read first, so the marks are no older.
     fn facts(&self) -> (Facts, Option<Arc<Entry>>) {
         let (Cache { feed, tiers, .. }, Request { key, arrived, must_confirm, .. }) =
@@ -110,7 +115,7 @@ impl<'a> Read<'a> {
         let feed_state = match () {
             () if self.feed_is_late => FeedState::Late,
             () if feed.has_seen(arrived) => FeedState::Confirmed,
-            () if feed.has_seen(self.since()) => FeedState::Current,
+            () if feed.has_seen(self.must_see()) => FeedState::Current,
             () => FeedState::Behind,
         };
         let route = match () {
@@ -152,7 +157,7 @@ impl<'a> Read<'a> {
             let copy = || copy.expect("the facts speak of a copy");
             let (need, outcome) = match next_step(facts) {
                 step @ (Step::AwaitPoll | Step::AwaitNewPoll) => {
-                    let moment = if step == Step::AwaitPoll { self.since() } else { arrived };
+                    let moment = if step == Step::AwaitPoll { self.must_see() } else { arrived };
                     self.feed_is_late = !feed.catch_up(moment, arrived).await;
                     continue;
                 }

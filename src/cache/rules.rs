@@ -9,7 +9,7 @@ use super::key::KeySpace;
 use super::misses::Misses;
 use super::source::Reuse;
 use super::unshared::Unshared;
-use crate::changes::{Changed, Dependency, Epoch, SchemaCheck};
+use crate::changes::{Changed, Dependency, Epoch, SchemaCheck, TableSet};
 use crate::clock::Moment;
 use crate::compare::Leeway;
 
@@ -44,6 +44,8 @@ pub struct Rules {
     pub floor: i64,
     /// All that any of its entries can depend on, if that is known beforehand.
     pub tables: Option<Arc<[Dependency]>>,
+    /// A write of this instance to one of these must show in the next read.
+    pub reaches: TableSet,
     /// The keys whose last answers could serve only one request.
     pub unshared: Unshared,
     pub misses: Misses,
@@ -55,6 +57,8 @@ pub struct Rules {
     pub is_timed: bool,
     /// The bound on what its source may read out of sight.
     pub longest_life: Option<Duration>,
+    /// Whether only its source knows if a caller still has access, so that no entry is served after its life.
+    pub is_life_final: bool,
     /// How long after it was last known to be good an entry may serve while the source is unreachable.
     pub stale_if_error: Duration,
     pub leeway: Leeway,
@@ -107,6 +111,8 @@ impl Rules {
     pub(super) fn may_serve_stale(&self, entry: &Entry, seen: Moment, now: Moment) -> bool {
         let good_until = if self.is_timed(entry) { entry.loaded_at + self.bound } else { seen };
         let good_until = self.longest_life.map_or(good_until, |life| good_until.min(entry.loaded_at + life));
-        now.since(good_until) <= self.stale_if_error && self.is_unchanged(entry)
+        now.since(good_until) <= self.stale_if_error
+            && (!self.is_life_final || now < entry.expires_at())
+            && self.is_unchanged(entry)
     }
 }

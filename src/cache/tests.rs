@@ -12,7 +12,7 @@ use tokio::task::JoinHandle;
 
 use super::*;
 use crate::body::{Body, Encoding};
-use crate::changes::{Change, Command, Dependency, Epoch, LogState, SchemaCheck, Versions};
+use crate::changes::{Change, Command, Dependency, Epoch, LogState, SchemaCheck, TableSet, Versions};
 use crate::eventually;
 
 const TABLE: i32 = 1;
@@ -98,8 +98,10 @@ fn on_stage(is_logged: bool, story: impl AsyncFnOnce(Stage)) {
             epoch,
             floor: 0,
             tables: Some([Dependency { table: TABLE, mask: 1, tags: None }].into()),
+            reaches: TableSet::ALL,
             unshared: Default::default(),
             longest_life: None,
+            is_life_final: false,
             misses: Misses::new(&metrics, ""),
             is_logged,
             bound: Duration::from_secs(60),

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::epoch::Epoch;
+use super::own_writes::{OwnWrites, TableSet};
 use super::schema::SchemaCheck;
 use crate::clock::{AtomicMoment, Moment};
 
@@ -30,8 +31,7 @@ pub struct Feed {
     pub(super) epoch: ArcSwapOption<Epoch>,
     /// When the last applied poll began: every earlier commit is in the marks.
     seen: AtomicMoment,
-    /// The end of the last write whose own poll failed.
-    must_see: AtomicMoment,
+    own_writes: OwnWrites,
     /// When the poll in flight began, or `LATEST` between polls.
     pub(super) polling_since: AtomicMoment,
     /// Requests that arrived before this have had their poll, and it failed.
@@ -54,7 +54,7 @@ impl Feed {
         Self {
             epoch: ArcSwapOption::empty(),
             seen: AtomicMoment::new(Moment::EARLIEST),
-            must_see: AtomicMoment::new(Moment::EARLIEST),
+            own_writes: OwnWrites::default(),
             polling_since: AtomicMoment::new(Moment::LATEST),
             failed_until: AtomicMoment::new(Moment::EARLIEST),
             wanted: false.into(),
@@ -79,9 +79,25 @@ impl Feed {
         self.polled.notify_waiters();
     }
 
-    /// Whether the marks hold every commit before `moment`, and every write of this instance.
+    /// Whether the marks hold every commit before `moment`.
     pub fn has_seen(&self, moment: Moment) -> bool {
-        self.seen() >= moment.max(self.must_see.get())
+        self.seen() >= moment
+    }
+
+    /// What a read of `tables` that `arrived` then must see: `since`, and this instance's earlier writes.
+    pub fn must_see(&self, since: Moment, tables: TableSet, arrived: Moment) -> Moment {
+        self.own_writes
+            .last_after(self.seen(), tables)
+            .map_or(since, |written| since.max(written.min(arrived)))
+    }
+
+    /// Waits until it has seen what [`Self::must_see`] gives.
+    pub async fn catch_up_for_a_read(&self, since: Moment, tables: TableSet, arrived: Moment) {
+        let moment = self.must_see(since, tables, arrived);
+        if moment > since {
+            self.own_writes.note_waiting(self.seen(), tables, arrived);
+        }
+        self.catch_up(moment, arrived).await;
     }
 
     /// Waits until [`Self::has_seen`], for a request that `arrived` then. All who wait share one poll.
@@ -91,7 +107,6 @@ impl Feed {
     }
 
     pub async fn catch_up_within(&self, moment: Moment, arrived: Moment, patience: Duration) -> bool {
-        let moment = moment.max(self.must_see.get());
         let deadline = arrived.min(self.polling_since.get()) + patience;
         let wait = async {
             // The requests that arrived together ask together, and so need only one poll.
@@ -123,10 +138,13 @@ impl Feed {
         !self.has_seen(Moment::now() - bound.max(self.patience()))
     }
 
-    /// Makes a commit that has just finished show in every later read on this instance. For up to
-    /// `wait_for_others` it only waits for a poll that someone else causes.
-    pub async fn see_own_write(&self, wait_for_others: Duration) {
+    /// Makes a commit to `tables` that has just finished show in every later read on this instance. If it
+    /// waits at all, then for up to `wait_for_others` only for a poll that someone else causes.
+    pub async fn see_own_write(&self, tables: TableSet, wait_for_others: Duration) {
         let now = Moment::now();
+        if !self.own_writes.is_crowded(tables, now) {
+            return self.own_writes.note(tables, now);
+        }
         let poll_of_others = async {
             while let (polled, false) = (self.polled.notified(), self.has_seen(now)) {
                 polled.await;
@@ -136,13 +154,13 @@ impl Feed {
             (now + wait_for_others).limit(poll_of_others).await;
         }
         if !self.catch_up(now, now).await {
-            self.note_own_write();
+            self.own_writes.note(tables, now);
         }
     }
 
-    /// The same with no wait: every later read waits for a poll instead.
+    /// The same for any table, and never with a wait.
     pub fn note_own_write(&self) {
-        self.must_see.advance(Moment::now());
+        self.own_writes.note(TableSet::ALL, Moment::now());
     }
 
     pub fn seen(&self) -> Moment {

@@ -5,6 +5,7 @@ mod epoch;
 mod feed;
 mod marks;
 pub mod mask;
+mod own_writes;
 mod poll;
 mod schema;
 mod upkeep;
@@ -17,6 +18,7 @@ pub use feed::Feed;
 #[cfg(test)]
 pub use marks::Change;
 pub use marks::Dependency;
+pub use own_writes::TableSet;
 pub use poll::installed_version;
 pub use schema::{Objects, SchemaCheck, Versions};
 pub use upkeep::keep_up;

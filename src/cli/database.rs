@@ -188,9 +188,6 @@ impl Target {
                 read.advice
                     .iter()
                     .try_for_each(|advice| writeln!(stdout(), "        to narrow it: {advice}"))?;
-                if read.watched.as_ref().is_ok_and(|watched| watched.lacks_a_key) {
-                    writeln!(stdout(), "        any row for now: run `larder install`")?;
-                }
             }
             if inspection.has_row_security && definition.policy.allows_age() {
                 writeln!(

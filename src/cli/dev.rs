@@ -96,7 +96,7 @@ pub async fn run(Options { dir, data, mut settings, command }: Options) -> Resul
         loop {
             sleep(SAVE_CHECK).await;
             if std::mem::replace(&mut saved, fingerprint(&routes)) != saved {
-                report_reload(load().await);
+                report_reload(service, load().await);
             }
         }
     };

@@ -48,7 +48,7 @@ pub async fn run(Options { routes, settings }: Options) -> Result<()> {
         while signals.next().await == Received::Hangup {
             let reload = async { service.load_routes(service.read_routes(&routes)?).await };
             tokio::select! {
-                reloaded = reload => report_reload(reloaded),
+                reloaded = reload => report_reload(service, reloaded),
                 () = signals.stop() => break,
             }
         }
@@ -85,7 +85,9 @@ async fn load_when_possible(service: &Service, routes: &Path) -> Result<()> {
     }
 }
 
-pub fn report_reload(reloaded: Result<usize>) {
+pub fn report_reload(service: &Service, reloaded: Result<usize>) {
+    let start = |error: &anyhow::Error| Vec::from_iter(format!("{error:#}").lines().take(2)).concat();
+    *service.refused_reload.lock() = reloaded.as_ref().err().map(start);
     match reloaded {
         Ok(routes) => info!(routes, "reloaded the routes"),
         Err(error) => error!("the previous routes keep serving, because of this:\n{}", explain(&error)),

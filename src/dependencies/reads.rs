@@ -152,7 +152,9 @@ impl Read {
                     format!("; column{} {}", if others.len() == 1 { "" } else { "s" }, others.join(", "))
                 }
             };
-        format!("{}: {}{columns}", self.table, self.rows)
+        let lacks_a_key = self.watched.as_ref().is_ok_and(|watched| watched.lacks_a_key);
+        let for_now = if lacks_a_key { "; any row for now: run `larder install`" } else { "" };
+        format!("{}: {}{columns}{for_now}", self.table, self.rows)
     }
 }
 

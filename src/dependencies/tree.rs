@@ -160,13 +160,27 @@ fn value<'a>(words: &mut Peekable<impl Iterator<Item = &'a str>>, depth: usize) 
             while words.next_if_eq(&"}").is_none() {
                 // The value is taken whatever it looks like, so a name such as ":relid" cannot pass for a field.
                 let name = words.next()?.strip_prefix(':')?;
-                let value = if name == "constvalue" { bytes(words)? } else { value(words, depth + 1)? };
+                let value = match name {
+                    "constvalue" => bytes(words)?,
+                    "utilityStmt" if words.peek() == Some(&"{") => skip_node(words)?,
+                    _ => value(words, depth + 1)?,
+                };
                 node.fields.push((name.into(), value));
             }
             Value::Node(node)
         }
         word => Value::Word(word.into()),
     })
+}
+
+/// For a statement that is printed as it was written, whose nodes have forms of their own.
+fn skip_node<'a>(words: &mut impl Iterator<Item = &'a str>) -> Option<Value> {
+    let mut depth = 0;
+    words.find(|&word| {
+        depth += i32::from(word == "{") - i32::from(word == "}");
+        depth == 0
+    })?;
+    Some(Value::Node(Node { kind: "", fields: Vec::new() }))
 }
 
 /// Reads `<>`, or a length and then `[ 1 2 3 ]`.
@@ -226,6 +240,13 @@ mod tests {
         let text = r#"({QUERY :commandType 1 :rtable ({RANGETBLENTRY :alias {ALIAS :aliasname :relid
             :colnames (":relid" "a\ \}")} :relid 16400})})"#;
         assert_eq!(relations(text), [16400]);
+    }
+
+    #[test]
+    fn a_utility_statement_is_read_whatever_it_holds() {
+        let queries =
+            read("({QUERY :utilityStmt {CALLSTMT :args ({A_CONST NULL :location 1})} :a 1})").unwrap();
+        assert!(queries[0].has("utilityStmt") && queries[0].is("a", "1"));
     }
 
     #[test]

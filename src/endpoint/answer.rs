@@ -14,6 +14,7 @@ use super::source::to_failure;
 use super::state::Endpoint;
 use crate::body::{Body, Encoding};
 use crate::cache::{self, Bypass, Load, Outcome, Reuse, Rules, Source, SourceError, Tier};
+use crate::changes::TableSet;
 use crate::clock::Moment;
 use crate::http::{self, Parameter, Problem};
 use crate::postgres::lexer::names_the_clock;
@@ -140,7 +141,8 @@ impl Endpoint {
         if may_have_committed {
             // Writes that overlap share the poll that the last of them asks for.
             let wait = if self.0.database.is_writing() { SHARED_POLL_WAIT } else { Duration::ZERO };
-            self.0.feed.see_own_write(wait).await;
+            let tables = if plan.is_contained() { plan.inspection.tables } else { TableSet::ALL };
+            self.0.feed.see_own_write(tables, wait).await;
         }
     }
 

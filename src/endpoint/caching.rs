@@ -67,7 +67,9 @@ impl Caching {
         });
         let unwatchable = (!inspection.unwatchable.is_empty()).then(|| inspection.unwatchable.join("; "));
         let allows_age = definition.policy.allows_age();
-        let decides_access = inspection.has_row_security || !definition.policy.is_public;
+        let decides_access = inspection.has_row_security
+            || !definition.policy.is_public
+            || definition.policy.has_optional_token;
         match (unwatchable, unlogged) {
             _ if !definition.wants_cache() || !Statement::can_be_cached(definition, inspection) => Self::Off,
             (Some(reason), _) if !allows_age => Self::Unwatchable { reason, decides_access },

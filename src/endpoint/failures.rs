@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use actix_web::HttpResponse;
+use actix_web::http::StatusCode;
 use parking_lot::Mutex;
 
 use crate::clock::Moment;
@@ -21,7 +22,7 @@ pub struct Streak {
     /// Of the last error.
     pub status: u16,
     pub cause: String,
-    last: Moment,
+    pub last: Moment,
 }
 
 #[derive(Default)]
@@ -43,10 +44,16 @@ impl Failures {
                 .map_or((arrived, 0), |it| (it.since, it.count));
             *streak =
                 Some(Streak { since, count: count + 1, status: status.as_u16(), cause, last: Moment::now() });
-            self.awaits_a_success.store(true, Relaxed);
+            // An outage or an overload is not the route's own, and has a trouble of its own while it lasts.
+            self.awaits_a_success.store(status != StatusCode::SERVICE_UNAVAILABLE, Relaxed);
         } else if !status.is_client_error() && self.awaits_a_success.load(Relaxed) {
-            self.awaits_a_success.store(false, Relaxed);
+            self.let_end();
         }
+    }
+
+    /// For when the cause may have gone.
+    pub fn let_end(&self) {
+        self.awaits_a_success.store(false, Relaxed);
     }
 
     pub fn current(&self) -> Option<Streak> {

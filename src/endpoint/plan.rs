@@ -10,7 +10,7 @@ use super::caching::Caching;
 use super::definition::Definition;
 use super::statement::{Extras, Statement};
 use crate::cache::{KeySpace, Misses, Rules, Trust};
-use crate::changes::{Dependency, Epoch, LogState, SchemaCheck, Versions};
+use crate::changes::{Dependency, Epoch, LogState, SchemaCheck, TableSet, Versions};
 use crate::clock::Moment;
 use crate::http::HeaderTemplate;
 use crate::inspect::Inspection;
@@ -102,8 +102,10 @@ impl Plan {
                 floor,
                 tables: is_known
                     .then(|| watched().map(|(_, it)| Dependency::new(it.id, it.mask, None)).collect()),
+                reaches: if is_known { inspection.tables } else { TableSet::ALL },
                 unshared: Default::default(),
                 longest_life: policy.upstream,
+                is_life_final: policy.upstream.is_some() && !policy.is_public,
                 misses,
                 is_logged: caching.is_cached(),
                 bound: policy.fresh_within.unwrap_or(DEFAULT_BOUND),
@@ -133,6 +135,12 @@ impl Plan {
         }
         let sees_claims = self.inspection.sees_claims || self.rules.is_none() && !self.schema.holds();
         Ok(self.statement.locals(sees_claims, claims))
+    }
+
+    /// Whether it runs no code that could leave anything in the session, or write to a table out of sight.
+    /// After DDL it may run code that it did not run when it was inspected.
+    pub(super) fn is_contained(&self) -> bool {
+        self.inspection.is_contained && self.schema.holds()
     }
 
     pub(super) fn is_outdated(&self) -> bool {

@@ -67,8 +67,7 @@ impl Endpoint {
 impl StatementSource {
     async fn run(&self, connection: &Connection) -> Result<Output, Failure> {
         let (plan, values) = (&*self.plan, &self.values);
-        // After DDL it may run code that it did not run when it was inspected.
-        let is_contained = plan.inspection.is_contained && plan.schema.holds();
+        let is_contained = plan.is_contained();
         let locals = plan.locals(self.claims.as_deref())?;
         match (plan.statement.run(connection, values, is_contained, locals).await, &plan.halves) {
             // It may be only the tags that failed: on a value that the statement never came to use, or after DDL.

@@ -112,6 +112,7 @@ impl Endpoint {
     pub(super) fn set_plan(&self, plan: Arc<Plan>) -> Option<Arc<Plan>> {
         self.0.was_cached.fetch_or(plan.caching.is_cached(), SeqCst);
         *self.0.misfit.lock() = None;
+        self.0.meter.failures.let_end();
         let old = self.0.plan.swap(Some(plan));
         self.0.replanned.notify_waiters();
         old
@@ -123,7 +124,7 @@ impl Endpoint {
         let first = plan();
         let Some(rules) = &first.rules else { return first };
         if rules.is_watched() {
-            self.0.feed.catch_up(arrived - rules.bound, arrived).await;
+            self.0.feed.catch_up_for_a_read(arrived - rules.bound, rules.reaches, arrived).await;
         }
         let patience = PLAN_PATIENCE.min(self.0.database.timeout / 4);
         loop {

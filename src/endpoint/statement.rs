@@ -14,7 +14,7 @@ use crate::admission::Access;
 use crate::changes::Dependency;
 use crate::inspect::Inspection;
 use crate::postgres::lexer::{self, Token};
-use crate::postgres::{Connection, Failure, Locals, Prepared, Query, SERVER, Text};
+use crate::postgres::{Connection, Failure, Locals, PlanKeeping, Prepared, Query, SERVER, Text};
 
 pub const LARGEST_RESPONSE: usize = 16 << 20;
 
@@ -57,7 +57,7 @@ pub struct Statement {
     no_claims: String,
     form: Form,
     access: Access,
-    reusable: bool,
+    keeping: PlanKeeping,
     /// What an answer depends on. Each that has tags here has a column that gives its real ones.
     dependencies: Vec<Dependency>,
 }
@@ -111,7 +111,7 @@ impl Statement {
             no_claims: role.as_ref().map_or(json!({}), |role| json!({"role": role})).to_string(),
             form,
             access,
-            reusable: !inspection.would_freeze,
+            keeping: PlanKeeping::new(inspection.planning.clone()),
             dependencies: dependencies.collect(),
         }
     }
@@ -154,7 +154,7 @@ impl Statement {
         connection: &'a Connection,
         values: &'a [Text],
     ) -> Result<impl Future<Output = Result<Vec<Row>, Error>> + 'a, Error> {
-        let prepared = if self.reusable {
+        let prepared = if self.keeping.is_safe(connection).await {
             connection.prepare(&self.prepared, self.role.as_deref()).await?
         } else {
             None
@@ -219,6 +219,11 @@ fn split_with(sql: &str) -> Option<(String, &str)> {
     let tokens: Vec<Token<'_>> = lexer::code(sql).collect();
     if !tokens.first()?.is(&["with"]) {
         return tokens[0].is(QUERIES).then(|| ("with".to_owned(), sql));
+    }
+    // `*` leaves out the columns that SEARCH and CYCLE add, unless it is in the query that has the list.
+    let adds_columns = tokens.windows(2).any(|pair| pair[0].is(&[")"]) && pair[1].is(&["search", "cycle"]));
+    if adds_columns && !tokens.iter().any(|token| token.is(&["insert", "update", "delete", "merge"])) {
+        return Some(("with".to_owned(), sql));
     }
     // After these comes a name, which may be spelt like a statement's first word.
     const BEFORE_A_NAME: &[&str] = &["with", "recursive", ",", "by", "set", "using", "cycle"];

@@ -6,7 +6,7 @@ use tokio_postgres::types::{Kind, Type};
 
 use super::Problem;
 use super::blame::{Parameter, suspects};
-use crate::postgres::{Failure, base_type};
+use crate::postgres::{Failure, base_type, is_raised};
 
 impl Problem {
     /// `parameters` are the statement's, in order.
@@ -84,6 +84,9 @@ fn from_rejection(error: &DbError, parameters: &[Parameter<'_>], is_read: bool) 
         )),
         ("42501", _) if error.routine() == Some("ExecWithCheckOptions") => {
             Some(Problem::new(StatusCode::FORBIDDEN, "forbidden", "A row security policy forbids this."))
+        }
+        ("42501", _) if is_raised(error) => {
+            Some(Problem::new(StatusCode::FORBIDDEN, "forbidden", "The database forbids this."))
         }
         (_, Some(parameter)) => {
             let complaint = complaint(code)

@@ -28,7 +28,7 @@ pub fn is_about_keeping(name: &str) -> bool {
             | "pragma"
             | "surrogate-control"
             | "vary"
+            | "x-accel-expires"
             | "x-cache"
     ) || name.ends_with("cache-control")
-        || name.starts_with("x-accel-")
 }

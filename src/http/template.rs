@@ -58,6 +58,7 @@ impl HeaderTemplate {
             || is_about_keeping(name)
             || ["content-encoding", "content-length", "content-range", "date"].contains(&name)
             || name.starts_with("access-control-")
+            || name.starts_with("x-accel-")
             || name == "content-type" && !matches!(&self.parts[..], [text] if is_json(text))
     }
 
@@ -65,13 +66,17 @@ impl HeaderTemplate {
         self.parts.iter().skip(1).step_by(2).map(String::as_str)
     }
 
-    /// `None` if one of its columns is null.
+    /// `None` if one of its columns is null, or would make a URL lead elsewhere. No escape helps against that.
     fn fill(&self, row: &HashMap<String, &RawValue>) -> Option<(HeaderName, HeaderValue)> {
         let is_whole = matches!(&self.parts[..], [before, _, after] if before.is_empty() && after.is_empty());
         let mut value = self.parts[0].clone();
         for [column, after] in self.parts[1..].as_chunks().0 {
             let json = Some(row.get(column)?.get()).filter(|&json| json != "null")?;
-            let text = serde_json::from_str(json).unwrap_or_else(|_| json.to_owned());
+            let text: String = serde_json::from_str(json).unwrap_or_else(|_| json.to_owned());
+            let climbs = value.ends_with('/') && [".", ".."].contains(&text.as_str());
+            if climbs || value == "/" && text.is_empty() && after.starts_with('/') {
+                return None;
+            }
             value.extend(utf8_percent_encode(&text, if is_whole { CONTROLS } else { ALL_BUT_UNRESERVED }));
             value.push_str(after);
         }
@@ -113,7 +118,9 @@ mod tests {
             "https://x/?a=%20%0D%0AB: %C3%A9"
         );
         assert_eq!(filled(r#"A: {"n": {v}}"#, json!(1.5)).unwrap(), r#"{"n": 1.5}"#);
-        assert_eq!(filled("A: /x/{v}", json!(null)), None);
+        for value in [json!(null), json!(""), json!("..")] {
+            assert_eq!(filled("A: /{v}/x", value), None);
+        }
     }
 
     proptest! {

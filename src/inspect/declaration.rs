@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use tokio_postgres::types::Type;
 
-use crate::changes::{Objects, Versions};
+use crate::changes::{Objects, TableSet, Versions};
 use crate::compare::Leeway;
 use crate::dependencies::{Derived, Rule};
 use crate::outline::Outline;
-use crate::postgres::Uses;
+use crate::postgres::{Planning, Uses};
 
 /// A statement, and what its author says about it.
 #[derive(Default)]
@@ -58,6 +58,8 @@ pub struct Inspection {
     pub raises: BTreeSet<u16>,
     /// Whether it inserts, updates, deletes or locks rows, other than through a function.
     pub writes: bool,
+    /// Those that it reaches, with their partitions and children.
+    pub tables: TableSet,
     /// Whether it runs no code that could leave anything in the session.
     pub is_contained: bool,
     /// Whether it commits by itself, or is of a kind that Postgres refuses after BEGIN.
@@ -69,9 +71,7 @@ pub struct Inspection {
     /// Those among them whose policies its role skips.
     pub bypassed: Vec<String>,
     pub leeway: Leeway,
-    /// Whether a prepared statement would freeze a value: a literal such as `'now'`, or the result of
-    /// a function that is called IMMUTABLE and is not.
-    pub would_freeze: bool,
+    pub planning: Planning,
     /// The parameters that may be read as a date, and so could be `today`.
     pub date_parameters: Vec<usize>,
     /// The names of JSON fields that it reads as dates.

@@ -102,10 +102,13 @@ impl Inspector {
               select relnamespace, oid = any($2) from pg_class where relname = name::name and relpersistence <> 't'
               union all select pronamespace, oid = any($2) from pg_proc where proname = name::name and oid >= 16384
             ) as namesakes (namespace, is_used) group by name having bool_or(is_used) and count(distinct namespace) > 1";
-        let tokens: Vec<_> = lexer::code(sql).collect();
+        let catalog = &reach.catalog;
+        // A function's text is read under its caller's path too.
+        let sources = catalog.functions.values().filter(|it| !it.is_parsed && it.search_path.is_none());
+        let texts = [sql].into_iter().chain(sources.map(|function| &*function.source));
+        let tokens: Vec<_> = texts.flat_map(lexer::code).collect();
         let is_bare =
             |at: &usize| !tokens[at - 1].is(&["."]) && tokens.get(at + 1).is_none_or(|next| !next.is(&["."]));
-        let catalog = &reach.catalog;
         let is_reached = |name: &String| {
             let is_table = |table: &Rc<Table>| {
                 lexer::code(&table.full_name).last().and_then(|it| it.name()).as_ref() == Some(name)

@@ -140,6 +140,9 @@ impl Reach<'_> {
                 facts.types.insert(object);
             } else if kind == "o" || source.names.iter().any(is_meant) {
                 if kind == "r" { &mut facts.relations } else { &mut facts.functions }.insert(object);
+                let is_used =
+                    kind == "r" && source.names.iter().any(|it| is_meant(it) && it.is_in_a_table_list);
+                facts.direct.extend(is_used.then_some(object));
             }
         }
         let is_builtin = |name: &str| {
@@ -148,7 +151,6 @@ impl Reach<'_> {
         let may_appear =
             source.names.iter().filter(|it| (it.is_called || it.may_be_a_table) && !is_builtin(&it.name));
         self.objects.names.extend(may_appear.map(|it| it.name.clone()));
-        facts.direct.clone_from(&facts.relations);
         self.pending.push((facts, via));
         Ok(())
     }

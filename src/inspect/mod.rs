@@ -9,6 +9,7 @@ mod facts;
 mod functions;
 mod inspector;
 mod order;
+mod planning;
 mod reach;
 mod runs;
 mod source;
@@ -96,10 +97,11 @@ impl Inspector {
                 && lexer::code(sql).any(|token| {
                     token.kind == lexer::Kind::String && lexer::names_the_clock(token.contents())
                 });
-            if declaration.recorded_types.is_none() {
-                for block in self.check_that_it_runs(sql, declaration, &facts, &mut inspection).await? {
-                    reach.follow_block(&block).await?;
-                }
+            if declaration.recorded_types.is_none()
+                && let Some(block) =
+                    self.check_that_it_runs(sql, declaration, &facts, &mut inspection).await?
+            {
+                reach.follow_block(&block).await?;
             }
             self.check_defaults(declaration, &inspection.parameters).await?;
         }
@@ -131,7 +133,12 @@ impl Inspector {
         inspection
             .unwatchable
             .extend(reasons.into_iter().filter(|(is_so, _)| *is_so).map(|(_, reason)| reason.to_owned()));
-        inspection.would_freeze = has_clock_literal || reach.would_freeze();
+        let members = reach.catalog.tables.values().flat_map(|table| &table.members);
+        inspection.tables = members.map(|member| member.oid).collect();
+        // A kept plan would freeze a literal such as 'now', or a function that is called IMMUTABLE and is not.
+        if !has_clock_literal && !reach.would_freeze() {
+            inspection.planning = planning::of(&queries, &reach.catalog);
+        }
         inspection.is_contained = self.is_contained(&reach).await?;
         inspection.sees_claims = declaration.sql.is_some()
             && if declaration.wants_cache { reach.may_read_claims() } else { !inspection.is_contained };
@@ -143,6 +150,12 @@ impl Inspector {
         if matches!(inspection.leeway.picks, Picks::Rows(_)) && declaration.wants_cache {
             let note = "its LIMIT may choose among ties, so a cached answer can be another right one; end ORDER BY with a unique column";
             inspection.notes.push(note.into());
+        }
+        if inspection.derived.reads.iter().any(|read| read.advice.is_some()) {
+            let unnamed = reach.catalog.functions.values().filter(|function| function.full_name.is_none());
+            inspection.notes.extend(unnamed.map(|function| {
+                format!("{}() narrows nothing until the role has USAGE on its schema", function.name)
+            }));
         }
         if reach.takes_an_order {
             inspection.leeway.picks = Picks::Anything;

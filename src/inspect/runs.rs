@@ -15,7 +15,7 @@ use crate::postgres::lexer::{self, Kind, Token};
 
 /// The procedures that the name $1 can stand for.
 const PROCEDURES: &str = "select case when l.lanname = 'plpgsql' then p.prosrc else '' end, \
-       p.prosecdef or p.proconfig is not null, has_function_privilege(p.oid, 'execute'), p.prosecdef \
+       p.prosecdef or p.proconfig is not null, has_function_privilege(p.oid, 'execute') \
      from parse_ident($1) as parts, pg_proc p join pg_language l on l.oid = p.prolang \
      where p.prokind = 'p' and p.proname = parts[cardinality(parts)]::name and case cardinality(parts) \
        when 1 then pg_function_is_visible(p.oid) else p.pronamespace = to_regnamespace(quote_ident(parts[1])) end";
@@ -26,18 +26,18 @@ const MAY_REFRESH: &str = "select pg_has_role(relowner, 'usage') or case \
 const CLOSED_SEQUENCES: &str = "select oid::regclass::text from unnest($1) as oid where not has_sequence_privilege(oid, 'usage, update')";
 
 impl Inspector {
-    /// Returns the source of each block and procedure that it runs with its own rights.
+    /// Returns the text of a statement that runs code and has no tree.
     pub(super) async fn check_that_it_runs(
         &self,
         sql: &str,
         declaration: &Declaration,
         facts: &Facts,
         inspection: &mut Inspection,
-    ) -> Result<Vec<String>, Stop> {
+    ) -> Result<Option<String>, Stop> {
         if facts.is_utility {
             return self.check_utility(sql, declaration, inspection).await;
         }
-        self.check_query(sql, declaration, facts, inspection).await.map(|()| Vec::new())
+        self.check_query(sql, declaration, facts, inspection).await.map(|()| None)
     }
 
     async fn check_query(
@@ -74,7 +74,7 @@ impl Inspector {
         sql: &str,
         declaration: &Declaration,
         inspection: &mut Inspection,
-    ) -> Result<Vec<String>, Stop> {
+    ) -> Result<Option<String>, Stop> {
         let tokens: Vec<Token<'_>> = lexer::code(sql).collect();
         inspection.writes = !tokens[0].is(&["show", "explain", "call", "do"]);
         inspection.needs_no_transaction = cannot_be_in_a_transaction(&tokens);
@@ -91,8 +91,8 @@ impl Inspector {
 
         let block = tokens.iter().find(|token| token.kind == Kind::String).filter(|_| tokens[0].is(&["do"]));
         let mut sources = vec![(block.map_or(sql, Token::contents).to_owned(), false)];
-        let (mut seen, mut own) = (BTreeSet::new(), Vec::new());
-        own.extend(tokens[0].is(&["call", "do", "explain"]).then(|| sources[0].0.clone()));
+        let mut seen = BTreeSet::new();
+        let own = tokens[0].is(&["call", "do", "explain"]).then(|| sources[0].0.clone());
         while let Some((source, is_atomic)) = sources.pop() {
             let tokens: Vec<Token<'_>> = lexer::code(&source).collect();
             if tokens.windows(2).any(|pair| pair[0].is(&["commit", "rollback"]) && pair[1].is(&[";", "and"]))
@@ -113,9 +113,6 @@ impl Inspector {
                 if seen.len() == 1 && !rows.is_empty() && rows.iter().all(|row| !row.get::<_, bool>(2)) {
                     return Err(denied(&format!("procedure {name}")));
                 }
-                own.extend(
-                    rows.iter().filter(|row| !is_atomic && !row.get::<_, bool>(3)).map(|row| row.get(0)),
-                );
                 sources.extend(rows.iter().map(|row| (row.get(0), is_atomic || row.get(1))));
             }
         }

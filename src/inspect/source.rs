@@ -25,6 +25,10 @@ const UNSETTLED_WORDS: &[&str] =
 const ORDERED_WORDS: &[&str] =
     &["array_to_string", "distinct", "fetch", "limit", "offset", "over", "string_agg"];
 
+const BEFORE_TABLES: &[&str] = &["from", "into", "join", "table", "truncate", "update", "using"];
+const AFTER_TABLES: &[&str] =
+    &[";", "by", "having", "loop", "returning", "select", "set", "then", "values", "where"];
+
 #[derive(Default)]
 pub struct Source {
     pub names: BTreeSet<Name>,
@@ -44,6 +48,8 @@ pub struct Name {
     pub is_called: bool,
     /// Whether it stands where the name of a table can.
     pub may_be_a_table: bool,
+    /// Whether it stands where a statement names the tables that it uses, and so is hardly a column.
+    pub is_in_a_table_list: bool,
 }
 
 impl Source {
@@ -76,7 +82,17 @@ impl Source {
             sets_the_search_path: text.contains("search_path"),
             ..Self::default()
         };
+        // One for each open bracket.
+        let (mut outer_lists, mut is_in_a_table_list) = (Vec::new(), false);
         for (index, token) in tokens.iter().enumerate() {
+            if token.is(&["("]) {
+                outer_lists.push(is_in_a_table_list);
+                is_in_a_table_list &=
+                    tokens[..index].last().is_some_and(|it| it.is(&["from", "join", ",", "("]));
+            } else if token.is(&[")"]) {
+                is_in_a_table_list = outer_lists.pop().unwrap_or_default();
+            }
+            is_in_a_table_list = token.is(BEFORE_TABLES) || is_in_a_table_list && !token.is(AFTER_TABLES);
             let (before, is_called) =
                 (&tokens[..index], tokens.get(index + 1).is_some_and(|next| next.is(&["("])));
             source.is_unsettled |= token.is(UNSETTLED_WORDS)
@@ -92,7 +108,13 @@ impl Source {
             };
             let may_be_a_table =
                 before.last().is_some_and(|it| it.is(&["from", "join", "table", "only", ",", ".", "("]));
-            source.names.extend(token.name().map(|name| Name { name, qualifier, is_called, may_be_a_table }));
+            source.names.extend(token.name().map(|name| Name {
+                name,
+                qualifier,
+                is_called,
+                may_be_a_table,
+                is_in_a_table_list,
+            }));
         }
         let runs_sql = |name: &Name| name.is_called && super::builtins::runs_sql(&name.name);
         if source.is_dynamic || source.names.iter().any(runs_sql) || !["sql", "plpgsql"].contains(&language) {
@@ -110,7 +132,13 @@ impl Source {
             let word;
             (word, rest) = rest[start..].split_at(length.unwrap_or(rest.len() - start));
             let is_called = rest.trim_start().starts_with('(');
-            let spelt = |name: String| Name { name, qualifier: None, is_called, may_be_a_table: false };
+            let spelt = |name: String| Name {
+                name,
+                qualifier: None,
+                is_called,
+                may_be_a_table: false,
+                is_in_a_table_list: true,
+            };
             self.names.extend([word.to_owned(), word.to_ascii_lowercase()].map(spelt));
         }
     }

@@ -50,7 +50,7 @@ fn operation(id: &str, file: &RouteFile, inspection: &Inspection) -> Value {
     let mut operation = json!({
         "operationId": id,
         "summary": summary,
-        "description": description.trim(),
+        "description": without_html(description.trim()),
         "security": security,
         "parameters": request::parameters(file, inspection),
         "responses": responses::responses(file, inspection),
@@ -61,10 +61,19 @@ fn operation(id: &str, file: &RouteFile, inspection: &Inspection) -> Value {
     operation
 }
 
+/// A description is Markdown, in which `List<Item>` would lose its second half.
+fn without_html(text: &str) -> String {
+    let part =
+        |(index, part): (usize, &str)| if index % 2 == 0 { part.replace('<', "&lt;") } else { part.into() };
+    Vec::from_iter(text.split('`').enumerate().map(part)).join("`")
+}
+
 /// The summary, which ends with the first line that ends a sentence or a paragraph, and the rest. Wrapped lines are joined.
 fn split(text: &str) -> (String, String) {
     let lines: Vec<&str> = text.lines().collect();
-    let last = lines.iter().position(|line| line.is_empty() || line.ends_with(['.', '!', '?']));
+    let ends_a_sentence =
+        |line: &str| line.ends_with(['.', '!', '?']) && !["e.g.", "i.e."].iter().any(|it| line.ends_with(it));
+    let last = lines.iter().position(|line| line.is_empty() || ends_a_sentence(line));
     let (first, rest) = lines.split_at(last.map_or(lines.len(), |last| last + 1));
     let join = |lines: &[&str]| {
         let piece = |line: &&str| match *line {

@@ -15,8 +15,11 @@ fn all<'a>(
     file.parameter_names().zip(&file.origins).zip(&inspection.parameters).map(|((name, origin), kind)| {
         let mut schema = of_parameter(kind);
         if let Some(Some(text)) = origin.default().filter(|_| schema["type"] != "array") {
-            let typed = serde_json::from_str(text).ok().filter(|_| schema["type"] != "string");
-            schema["default"] = typed.unwrap_or(json!(text));
+            match (schema["type"].as_str(), serde_json::from_str::<Value>(text)) {
+                (Some("string"), _) => schema["default"] = json!(text),
+                (Some("boolean"), Ok(Value::Number(_))) | (_, Err(_)) => {}
+                (_, Ok(typed)) => schema["default"] = typed,
+            }
         }
         (name, origin, schema)
     })

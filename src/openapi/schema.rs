@@ -33,13 +33,18 @@ pub fn of_fields(fields: &[(String, Outline)]) -> Value {
 }
 
 pub fn of_parameter(kind: &Type) -> Value {
-    let kind = base_type(kind);
+    let (kind, text_like) =
+        (base_type(kind), |example: &str| json!({"type": "string", "examples": [example]}));
     match (kind, kind.kind()) {
         (&Type::INT2, _) => {
             json!({"type": "integer", "minimum": i16::MIN, "maximum": i16::MAX, "examples": [1]})
         }
         (&Type::NUMERIC | &Type::FLOAT4 | &Type::FLOAT8, _) => json!({"type": "number"}),
         (&Type::JSON | &Type::JSONB, _) | (_, Kind::Pseudo) => any(),
+        (&Type::TIMESTAMP, _) => text_like("2027-01-31T12:00:00"),
+        (&Type::TIME | &Type::TIMETZ, _) => text_like("12:00:00"),
+        (&Type::INTERVAL, _) => text_like("1 day"),
+        (&Type::INET | &Type::CIDR, _) => text_like("192.0.2.1"),
         (_, Kind::Array(element)) => json!({"type": "array", "items": of_parameter(element)}),
         (_, Kind::Composite(fields)) => {
             let field = |field: &Field| (field.name().to_owned(), or_null(of_parameter(field.type_())));
@@ -85,7 +90,7 @@ pub fn example(schema: &Value) -> Value {
         (_, Some("uuid")) => json!("00000000-0000-0000-0000-000000000000"),
         (_, Some("date")) => json!("2027-01-31"),
         (_, Some("date-time")) => json!("2027-01-31T12:00:00Z"),
-        (Some("string"), _) => json!("example"),
+        (Some("string"), _) => schema["examples"].get(0).cloned().unwrap_or(json!("example")),
         _ => {
             let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
             Value::Object(

@@ -39,7 +39,7 @@ impl Scope<'_> {
         let proved = self.known.take_step().and_then(|()| self.prove(node));
         match (proved, result_type(node)) {
             (Some(proved), Some(oid)) => match self.known.kind(oid) {
-                Some(kind) if !self.has_own_json(oid) => proved.cast(&kind),
+                Some(kind) if !self.known.has_own_json(oid) => proved.cast(&kind),
                 _ => Outline::UNKNOWN,
             },
             (None, Some(oid)) => self.typed(oid),
@@ -50,13 +50,8 @@ impl Scope<'_> {
     pub fn typed(&self, oid: Oid) -> Outline {
         self.known
             .kind(oid)
-            .filter(|_| !self.has_own_json(oid))
+            .filter(|_| !self.known.has_own_json(oid))
             .map_or(Outline::UNKNOWN, |it| Outline::of(&it))
-    }
-
-    /// As hstore and PostGIS have, by a cast.
-    fn has_own_json(&self, oid: Oid) -> bool {
-        self.known.catalog.types.get(&oid).is_some_and(|it| !it.json_casts.is_empty())
     }
 
     /// Where the form is unknown, the node's type then gives it.
@@ -124,8 +119,13 @@ impl Scope<'_> {
         let outline = match name.as_str() {
             _ if node.is("funcvariadic", "true") => return None,
             name if is_listed(NEVER_NULL, name) => return Some(Outline::new(Form::Unknown, false)),
+            // An infinite timestamp has no time of day.
+            "time" | "timetz" => return None,
+            "to_json" | "row_to_json" | "array_to_json" => {
+                let is_nullable = arguments.iter().any(|it| it.is_nullable);
+                arguments.into_iter().next()?.or_null_if(is_nullable)
+            }
             name if is_cast || is_listed(NULL_FOR_NULL, name) => null_for_null(&arguments),
-            "to_json" | "row_to_json" | "array_to_json" => arguments.into_iter().next()?,
             "json_agg" | "array_agg" => arguments.pop()?.array_of(),
             "json_build_array" => any_of(arguments).array_of(),
             "json_object_agg" => Outline::new(Form::Map(arguments.pop()?.into()), false),

@@ -46,7 +46,8 @@ pub fn columns(
             [query] => Scope { known, query, around: None, depth: 0 }.output(place),
             _ => None,
         };
-        (name.clone(), proved.map_or_else(|| Outline::of(kind), |it| it.cast(kind)))
+        let outline = proved.map_or_else(|| Outline::of(kind), |it| it.cast(kind));
+        (name.clone(), if known.has_own_json(kind.oid()) { Outline::UNKNOWN } else { outline })
     };
     (1..).zip(columns).map(outline).collect()
 }
@@ -54,6 +55,11 @@ pub fn columns(
 impl Known<'_> {
     pub fn kind(&self, oid: Oid) -> Option<Type> {
         Type::from_oid(oid).or_else(|| self.types.get(&oid).cloned())
+    }
+
+    /// As hstore and PostGIS have, by a cast.
+    pub fn has_own_json(&self, oid: Oid) -> bool {
+        self.catalog.types.get(&oid).is_some_and(|it| !it.json_casts.is_empty())
     }
 
     pub fn take_step(&self) -> Option<()> {
@@ -83,8 +89,16 @@ impl<'a> Scope<'a> {
             let kind = operation.get("colTypes").items().get(place)?.number()?;
             return Some(all.cast(&self.known.kind(kind)?));
         }
-        let outline = self.expression(self.outputs().get(place.checked_sub(1)?)?.child("expr")?);
-        Some(outline.or_null_if(self.query.has("groupingSets") || self.query.is("commandType", MERGE)))
+        let expression = self.outputs().get(place.checked_sub(1)?)?.child("expr")?;
+        // The shorter of two sets is padded with nulls.
+        let sets = |node: &Node| node.descendants().filter(|it| it.is("funcretset", "true")).count();
+        let is_padded =
+            sets(expression) > 0 && self.query.list("targetList").into_iter().map(sets).sum::<usize>() > 1;
+        Some(
+            self.expression(expression).or_null_if(
+                is_padded || self.query.has("groupingSets") || self.query.is("commandType", MERGE),
+            ),
+        )
     }
 
     /// All of its columns, with no names.

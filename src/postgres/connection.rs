@@ -55,6 +55,10 @@ impl Connection {
         }
     }
 
+    pub(super) fn is_pooled(&self) -> bool {
+        self.connector.is_pooled()
+    }
+
     /// `None` behind a pooler, where a named statement is not safe. Names are looked up as `role`.
     pub async fn prepare(&self, prepared: &Prepared, role: Option<&str>) -> Result<Option<Statement>, Error> {
         let object = &self.held.as_ref().expect("it outlives the work").0;

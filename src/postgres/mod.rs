@@ -5,6 +5,7 @@ mod connection;
 mod failure;
 pub mod lexer;
 mod passfile;
+mod planning;
 mod pool;
 mod prepared;
 mod query;
@@ -17,6 +18,7 @@ mod uses;
 pub use connect::{Connector, Session};
 pub use connection::{Connection, Mode, release_all};
 pub use failure::{Failure, describe, is_raised};
+pub use planning::{PlanKeeping, Planning};
 pub use pool::Database;
 pub use prepared::Prepared;
 pub use query::{

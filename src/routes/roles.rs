@@ -16,6 +16,11 @@ pub struct Roles {
 }
 
 impl Roles {
+    /// A token with this `role` claim stands for nobody, as the key that a Supabase app ships with does.
+    pub fn of_nobody(&self) -> Option<&str> {
+        self.of(true).or(self.of(false).and(Some("anon"))).filter(|&role| Some(role) != self.of(false))
+    }
+
     pub(super) fn of(&self, is_public: bool) -> Option<&str> {
         given(if is_public { &self.public_role } else { &self.token_role })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use actix_web::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, HeaderName, HeaderValue};
+use actix_web::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, HeaderName, HeaderValue, LOCATION};
 use actix_web::web::{self, ServiceConfig};
 use actix_web::{HttpRequest, HttpResponse};
 
@@ -80,6 +80,10 @@ fn for_the_api_page(mut response: HttpResponse) -> HttpResponse {
     let headers = response.headers_mut();
     if let Some(own) = headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store")).next() {
         headers.insert(HeaderName::from_static("x-route-cache-control"), own);
+    }
+    // The browser would follow it, and show another answer.
+    if let Some(location) = headers.remove(LOCATION).next() {
+        headers.insert(HeaderName::from_static("x-route-location"), location);
     }
     headers.insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
     response

@@ -4,9 +4,10 @@ use std::future::ready;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use actix_web::body::{BodySize, MessageBody};
 use actix_web::dev::{Payload, RequestHead, ServiceRequest, ServiceResponse};
 use actix_web::http::header::{ACCESS_CONTROL_REQUEST_METHOD, ALLOW, HeaderValue};
-use actix_web::http::{ConnectionType, Method, StatusCode};
+use actix_web::http::{ConnectionType, Method, StatusCode, Version};
 use actix_web::{HttpRequest, HttpResponse};
 use futures_util::future::Either;
 use matchit::Params;
@@ -177,8 +178,13 @@ impl Service {
         if let Some(cors) = &self.cors {
             cors.apply(request.head(), response.headers_mut());
         }
+        let ends_by_closing =
+            request.version() < Version::HTTP_11 && response.body().size() == BodySize::Stream;
+        if ends_by_closing {
+            response.head_mut().no_chunking(true);
+        }
         // A proxy then stops reusing the connection before the server closes it under a request.
-        if self.is_draining.load(Relaxed) {
+        if ends_by_closing || self.is_draining.load(Relaxed) {
             response.head_mut().set_connection_type(ConnectionType::Close);
         }
         ServiceResponse::new(request, response)

@@ -47,6 +47,8 @@ pub struct Service {
     /// For requests that belong to no route.
     unmatched: Meter,
     history: Mutex<History>,
+    /// The start of the last reload's error, if it had one.
+    pub refused_reload: Mutex<Option<String>>,
     is_draining: AtomicBool,
     /// Each request that has to wait holds a token.
     under_way: TaskTracker,
@@ -55,7 +57,8 @@ pub struct Service {
 impl Service {
     /// It lives as long as the process, so that a request pays for no reference count.
     pub async fn start(settings: &ServerSettings) -> Result<&'static Self> {
-        let (tokens, cors) = (Tokens::new(&settings.tokens)?, Cors::new(&settings.cors_origins)?);
+        let (tokens, cors) =
+            (Tokens::new(&settings.tokens, &settings.roles)?, Cors::new(&settings.cors_origins)?);
         let engine = Engine::start(settings.cache.clone(), false).await?;
         let upstream = Upstream::new(&settings.app, cors.is_some(), &engine.feed, &engine.metrics)?;
         let usual = if upstream.is_some() { StatusCode::OK } else { StatusCode::NOT_FOUND };
@@ -70,6 +73,7 @@ impl Service {
             upstream,
             unmatched,
             history: Mutex::default(),
+            refused_reload: Mutex::default(),
             is_draining: false.into(),
             under_way: TaskTracker::new(),
         }));

@@ -15,7 +15,7 @@ use super::caller::{Caller, Claims};
 use super::jwks::Jwks;
 use crate::clock::Moment;
 use crate::http::Problem;
-use crate::routes::Requirement;
+use crate::routes::{Requirement, Roles};
 use crate::settings::given;
 
 const LONGEST_TOKEN: usize = 16 << 10;
@@ -47,12 +47,14 @@ pub struct Tokens {
     secret: Option<DecodingKey>,
     jwks: Option<Jwks>,
     validation: Validation,
+    /// A token that meets this has no caller.
+    of_nobody: Option<Requirement>,
     /// An RS256 signature costs several hits to check.
     remembered: Cache<Box<[u8]>, Verified, BySize>,
 }
 
 impl Tokens {
-    pub fn new(settings: &TokenSettings) -> Result<Self> {
+    pub fn new(settings: &TokenSettings, roles: &Roles) -> Result<Self> {
         let (issuer, has_audience) = (given(&settings.jwt_issuer), !settings.audiences().is_empty());
         ensure!(
             has_audience || settings.audience_claim() == "aud",
@@ -75,6 +77,7 @@ impl Tokens {
             secret: settings.secret()?.map(DecodingKey::from_secret).transpose()?,
             jwks,
             validation,
+            of_nobody: roles.of_nobody().map(|role| Requirement { claim: "role".into(), value: role.into() }),
             remembered: Cache::with_weighter(4096, REMEMBERED_BYTES, BySize),
         })
     }
@@ -126,6 +129,8 @@ impl Tokens {
             |value: &String| caller.meets(&Requirement { claim: claim.into(), value: value.clone() });
         if !audiences.is_empty() && !audiences.iter().any(is_for) {
             return Err(invalid(&format!("is for another audience, or lacks `{claim}`")));
+        } else if self.of_nobody.as_ref().is_some_and(|it| caller.meets(it)) {
+            return Err(invalid("is for the public role, so it names no caller"));
         }
         self.remembered.insert(token.into(), Verified { caller: caller.clone(), expires_at, keys_version });
         Ok(caller)

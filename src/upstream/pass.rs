@@ -25,7 +25,7 @@ use super::Upstream;
 use super::client::Fault;
 use super::headers::{add_client, from_app, is_for_this_hop, to_app};
 use super::relay::Relay;
-use crate::changes::Feed;
+use crate::changes::{Feed, TableSet};
 use crate::clock::Moment;
 use crate::http::Problem;
 
@@ -94,8 +94,9 @@ impl Upstream {
             return Box::pin(tunnel(response, payload)).await.map_err(|fault| fault.problem());
         }
         let (answer, mut relay) = Relay::new(response, lease, self.timeout);
+        relay.upload = Some(progress);
         if writing.0.is_some() {
-            self.feed.see_own_write(Duration::ZERO).await;
+            self.feed.see_own_write(TableSet::ALL, Duration::ZERO).await;
             // An app that streams its answer may commit at the end of it.
             writing.0.take_if(|_| relay.size() != BodySize::Stream);
             relay.guard = Some(Box::new(writing));

@@ -1,7 +1,9 @@
 //! Streams the app's response to the client, in bounded memory.
 
+use std::cell::Cell;
 use std::io;
 use std::pin::Pin;
+use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -16,6 +18,7 @@ use tokio::time::{Sleep, sleep};
 
 use super::client::Lease;
 use super::headers::Header;
+use crate::clock::Moment;
 
 /// The body of a response, from where reading has got to.
 pub struct Relay {
@@ -27,6 +30,8 @@ pub struct Relay {
     timeout: Duration,
     /// Present while it waits for the app.
     deadline: Option<Pin<Box<Sleep>>>,
+    /// When the request's own body last moved. An app may wait for all of it after sending its head.
+    pub upload: Option<Rc<Cell<Moment>>>,
     /// Dropped when the body ends.
     pub guard: Option<Box<dyn std::any::Any>>,
 }
@@ -40,7 +45,10 @@ impl Relay {
         let (head, rest) = response.into_parts();
         // The answer to HEAD has a length and no body.
         let declared = head.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-        let size = rest.size_hint().exact().and(declared).map_or(BodySize::Stream, BodySize::Sized);
+        let size = match rest.size_hint().exact().and(declared) {
+            _ if [204, 304].contains(&head.status.as_u16()) => BodySize::None,
+            length => length.map_or(BodySize::Stream, BodySize::Sized),
+        };
         let mut relay = Self {
             start: Bytes::new(),
             rest,
@@ -48,6 +56,7 @@ impl Relay {
             lease: Some(lease),
             timeout,
             deadline: None,
+            upload: None,
             guard: None,
         };
         relay.release_if_done();
@@ -84,6 +93,10 @@ impl Relay {
                 ready!(
                     self.deadline.get_or_insert_with(|| Box::pin(sleep(self.timeout))).as_mut().poll(context)
                 );
+                if self.upload.as_ref().is_some_and(|moved| moved.get().elapsed() < self.timeout) {
+                    self.deadline = None;
+                    continue;
+                }
                 return Poll::Ready(Some(Err(io::ErrorKind::TimedOut.into())));
             };
             self.deadline = None;

@@ -55,7 +55,7 @@ fn brief(schema: &Value) -> String {
 
 #[test]
 fn a_field_is_nested_and_not_null_just_where_the_tree_proves_it() {
-    let schema = "create table a (id int primary key, gone int, t text, span int4range not null);
+    let schema = "create extension hstore; create table a (id int primary key, gone int, t text, span int4range not null);
         alter table a drop gone; create table b (id int not null, a_id int not null);
         create table parent (n int not null); create table child () inherits (parent);
         create type pair as (one int, two json); create view v as select id from a; alter view v rename id to key;
@@ -64,6 +64,9 @@ fn a_field_is_nested_and_not_null_just_where_the_tree_proves_it() {
     let cases = [
         ("id from a", "integer"),
         ("t from a", "string?"),
+        ("hstore('a', t) from a", "any"),
+        ("now()::time", "string?"),
+        ("array_to_json(array[1], null)", "[integer]?"),
         ("n from parent", "integer?"),
         ("b.id from a left join b on true", "integer?"),
         ("a.id from a left join b on true", "integer"),

@@ -27,6 +27,7 @@ mod middleware;
 mod monitoring;
 mod overload;
 mod pass_through;
+mod plans;
 mod postgres_faults;
 mod postgres_setups;
 mod preconditions;

@@ -78,7 +78,7 @@ fn check_app(program: &str, arguments: &str, precise: &[&str], sharing: &[&str],
 
 #[test]
 fn node_reports_every_statement_or_says_that_it_lost_track() {
-    let precise = ["pool", "callback", "client", "plain", "knex", "sequelize", "drizzle"];
+    let precise = ["pool", "copy", "callback", "client", "plain", "knex", "sequelize", "drizzle"];
     check_app(
         "node",
         "node_app.js",

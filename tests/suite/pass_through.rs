@@ -111,3 +111,36 @@ fn a_write_shows_in_the_next_read_and_is_never_sent_twice() {
         );
     }
 }
+
+#[test]
+fn a_body_is_framed_as_its_status_and_its_client_need() {
+    let origin = Origin::new(|target, _| match target {
+        "/chunks" => "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n".into(),
+        _ => format!("HTTP/1.1 {} X\r\nX-Empty: 1\r\n\r\n", &target[1..]),
+    });
+    let world = World::items();
+    let app = world.serve_app(origin.port, &[]);
+    for (line, body) in [("/204 HTTP/1.1", ""), ("/304 HTTP/1.1", ""), ("/chunks HTTP/1.0", "hi")] {
+        let reply = read_all(raw(app.port, &format!("GET {line}\r\nHost: a\r\nConnection: close\r\n\r\n")));
+        assert_eq!(reply.split_once("\r\n\r\n").unwrap().1, body, "{reply}");
+        assert!(!reply.contains("chunked"), "{reply}");
+    }
+}
+
+#[test]
+fn an_upload_that_moves_is_not_cut_after_the_app_has_sent_its_head() {
+    let origin = Origin::new(|_, stream| {
+        stream.get_mut().write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\n").unwrap();
+        stream.read_exact(&mut [0; 15]).unwrap();
+        "done".into()
+    });
+    let world = World::items();
+    let app = world.serve_app(origin.port, &[("LARDER_UPSTREAM_TIMEOUT_MS", "1000")]);
+    let mut stream =
+        raw(app.port, "PUT /a HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Length: 15\r\n\r\n");
+    for _ in 0..15 {
+        throughout(100, || ());
+        stream.write_all(b"x").unwrap();
+    }
+    assert!(read_all(stream).ends_with("done"));
+}

@@ -18,6 +18,7 @@ fn any_query_answers_as_it_does_in_psql() {
         "select * from \"Café\".\"Crème brûlée\" where größe = :n",
         "values (1, 0.10::numeric(5, 2), 123456789012345678901234567890.000, 9007199254740993, 'NaN'::float8)",
         "table items",
+        "with recursive t (i) as (select 1 union all select i % :n + 1 from t) cycle i set seen using path select * from t",
         "select * from items where false",
         "select 'ok'::mood as mood, (1, 'x')::pair as pair, array[1, null] as list, '{\"a\": 1}'::jsonb ? 'a' as has, 1 as n, 2 as j, 3 as larder_row",
         "select make_interval(days := :n) as a, make_interval(days => :n) as b",

@@ -25,7 +25,12 @@ fn a_role_that_bypasses_row_security_is_an_error_that_names_the_ways_out() {
         create function in_plpgsql() returns bigint language plpgsql as 'begin return (select count(*) from notes); end';
         create function definer() returns bigint language plpgsql security definer as 'begin return in_sql(); end';
         create function through_view() returns bigint language plpgsql as 'begin return (select count(*) from owners); end';
-        create procedure clear() language plpgsql as 'begin delete from notes; end';",
+        create procedure clear() language plpgsql as 'begin delete from notes; end';
+        create procedure clear_in_sql() language sql begin atomic delete from notes; end;
+        create procedure as_owner() language sql security definer as 'delete from notes';
+        create function calls() returns void language plpgsql as 'begin call clear_in_sql(); end';
+        create function namesake() returns int language plpgsql as
+          'declare a notes.id%type; begin select 1, notes from (select 1) as t (notes) where notes = 1; return 1; end';",
         &["-- GET /a\nselect 1"],
     );
     let write = |text: &str| world.write_route("00.sql", &format!("-- POST /a\n{text}"));
@@ -35,6 +40,8 @@ fn a_role_that_bypasses_row_security_is_an_error_that_names_the_ways_out() {
         "select in_sql()",
         "select in_plpgsql()",
         "call clear()",
+        "call clear_in_sql()",
+        "select calls()",
         "do 'begin delete from notes; end'",
         "select from owners, notes",
     ];
@@ -57,6 +64,8 @@ fn a_role_that_bypasses_row_security_is_an_error_that_names_the_ways_out() {
     for text in [
         "table nested",
         "select definer()",
+        "call as_owner()",
+        "select namesake()",
         "select through_view()",
         "delete from owners",
         "-- @row-security bypass\ntable notes",
@@ -262,4 +271,19 @@ fn time_is_never_suggested_or_taken_for_what_decides_access() {
     assert_has(&report, "(public, as anon)\n    not cached: now() depends on more than tables\n");
     assert_has(&report, "not cached: the triggers on members are disabled");
     assert!(!report.contains("would cache it by time"), "{report}");
+}
+
+#[test]
+fn a_token_for_the_public_role_names_no_caller_and_a_function_may_forbid() {
+    let world = World::tenants(
+        "create function deny() returns int language plpgsql as 'begin raise insufficient_privilege; end'",
+        &["-- GET /role\n-- @one\nselect current_user", "-- GET /deny\nselect deny()"],
+    );
+    let app = world.serve_tenants(&[]);
+    let as_role = |role: &str| {
+        app.get_with("/role", &[("authorization", &sign(json!({"role": role, "exp": unix_time() + 60})))])
+    };
+    as_role("anon").problem(401, "invalid_token");
+    assert_eq!(as_role("service_role").ok()["current_user"], "authenticated");
+    app.call("1", "GET", "/deny", "").problem(403, "forbidden");
 }

@@ -99,7 +99,7 @@ fn it_shows_several_troubles_at_once_and_stays_readable() {
     assert_eq!(app.call("1", "POST", "/v1/orders", order).status, 500);
     let troubles = ["Failing: POST /v1/orders", "cannot be used", "Not cached: GET /v1/kitchens"];
     troubles.into_iter().for_each(|it| browser.await_text("#summary", it));
-    ["another 5xx: 1.", "function place_order(", "triggers on kitchens are disabled"]
+    ["Failed requests: 1. The last got a 500", "function place_order(", "triggers on kitchens are disabled"]
         .into_iter()
         .for_each(|it| browser.await_text("#troubles", it));
 
@@ -111,6 +111,13 @@ fn it_shows_several_troubles_at_once_and_stays_readable() {
         browser.await_text("#routes", &format!("{{id}}/menu\t{count}\t"));
     }
     assert_eq!(browser.evaluate("[getSelection().toString(), window.announced]"), json!([selected, null]));
+    // A trouble that comes between others gets a card of its own, whatever is selected.
+    browser
+        .evaluate("getSelection().selectAllChildren(document.querySelector('#troubles section:last-child'))");
+    world.write_route("bad.sql", "-- GET /bad\n-- @public\nselect nothing");
+    assert!(!app.reload());
+    browser.await_text("#troubles", "column \"nothing\" does not exist");
+    assert_eq!(browser.text("#troubles").matches("Not cached: GET").count(), 1);
 
     for scheme in ["dark", "light"] {
         browser.devtools(

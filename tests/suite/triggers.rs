@@ -43,7 +43,7 @@ fn install_widens_for_new_routes_and_prune_narrows_for_the_ones_that_stay() {
     world.write_route("01.sql", &reading("by_a", "id from t where a"));
     let report = world.check();
     assert_has(&report, "not cached: the trigger on t skips the column views; run `larder install`");
-    assert_has(&report, "t: rows where a = :n; column id\n        any row for now: run `larder install`");
+    assert_has(&report, "t: rows where a = :n; column id; any row for now: run `larder install`");
     let new = world.serve(&[]);
     assert_eq!(new.get("/views/1").cache(), "BYPASS");
     world.assert_follows(&new, "/by_a/1", "select id from t where a = 1", "update t set a = 3 - a");

@@ -319,3 +319,27 @@ fn a_route_or_a_setting_that_does_not_fit_an_app_is_refused() {
         );
     }
 }
+
+#[test]
+fn a_private_answer_ends_with_its_time_even_if_the_app_is_dead() {
+    let world = World::for_an_app(ITEMS, &["-- GET /mine\n-- @upstream 1s\n-- @stale-if-error 600"]);
+    let origin = numbering(|_| (200, reads(&[ROW_1]) + "X-Accel-Redirect: /files/1\r\n"));
+    let proxy = Proxy::to(origin.port);
+    let app = world.serve_app(proxy.port, &[]);
+    assert_eq!(app.warm("/mine").header("x-accel-redirect"), "/files/1");
+    proxy.set(Fault::Refuse);
+    eventually("it has ended", || app.get("/mine").status == 502);
+}
+
+#[test]
+fn a_name_with_two_meanings_inside_a_function_is_not_kept() {
+    let schema = format!(
+        "{ITEMS} create schema other; create table other.items (like items);
+        create function total() returns bigint language sql stable as 'select sum(v) from items'"
+    );
+    let (world, origin) =
+        (World::for_an_app(&schema, &[PUBLIC]), numbering(|_| (200, reads(&["select total()"]))));
+    let app = world.serve_app(origin.port, &[]);
+    assert_eq!([(); 2].map(|()| app.get("/pages/1").cache().to_owned()), ["BYPASS"; 2]);
+    assert_has(&caching(&app), "several schemas have a `items`");
+}

@@ -202,3 +202,23 @@ fn a_missing_row_is_cached_until_it_appears() {
     pass_the_bound();
     assert_eq!(app.get("/items/9").ok(), json!({"v": 9}));
 }
+
+#[test]
+fn a_write_waits_for_no_poll_and_only_reads_of_its_tables_do() {
+    let schema = format!("{ITEMS} create table notes (id int)");
+    let bound = "-- @public\n-- @fresh-within 60s";
+    let routes = [
+        &format!("-- GET /item\n{bound}\n-- @one\nselect v from items where id = 1"),
+        &format!("-- GET /notes\n{bound}\ntable notes"),
+        "-- POST /item\n-- @public\n-- @one\nupdate items set v = v + 1 where id = 1 returning v",
+    ];
+    let world = World::new(&schema, &routes);
+    let proxy = Proxy::to(world.postgres.port());
+    let feed = world.postgres.url().replace(&world.postgres.port().to_string(), &proxy.port.to_string());
+    let app = world.serve(&[("LARDER_FEED_URL", &feed)]);
+    ["/item", "/notes"].iter().for_each(|path| drop(app.warm(path)));
+    proxy.set(Fault::Stall);
+    let written = app.send("POST", "/item", &[], "").ok();
+    assert_eq!(app.get("/notes").cache(), "HIT");
+    assert_eq!(app.get("/item").ok(), written);
+}

@@ -3,7 +3,8 @@
 // Watches node-postgres, and so whatever is built on it.
 
 const { AsyncResource } = require("node:async_hooks");
-const { dirname } = require("node:path");
+const Module = require("node:module");
+const { dirname, join } = require("node:path");
 const { noteHandOver } = require("./promises.js");
 const { context, unknown } = require("./request.js");
 
@@ -22,11 +23,28 @@ const { context, unknown } = require("./request.js");
 const sessions = new WeakMap();
 const SETS_THE_ROLE = /^\s*(set\s+(session\s+|local\s+)?(role|session\s+authorization)\b|select\s+set_config\s*\(\s*'role')/i;
 
-/** Patches the app's own copy, also when this package is a link to a folder elsewhere. */
+/** @type {WeakSet<object>} */
+const watched = new WeakSet();
+
+/** Patches every copy of the driver, whenever it is loaded: an ORM may bring its own. */
 function watchDriver() {
-  const main = require.resolve("pg", { paths: [dirname(process.argv[1] ?? "."), process.cwd(), __dirname] });
-  const { Client, Pool } = require(main);
-  const { prepareValue } = require(require.resolve("pg/lib/utils", { paths: [dirname(main)] }));
+  const prototype = /** @type {any} */ (Module.prototype);
+  const { load } = prototype;
+  prototype.load = function (/** @type {unknown[]} */ ...given) {
+    const result = load.apply(this, given);
+    watchCopy(this);
+    return result;
+  };
+  Object.values(require.cache).forEach((loaded) => loaded && watchCopy(loaded));
+}
+
+/** @param {{ filename: string, exports: any }} loaded Any module. The driver may be installed under another name. */
+function watchCopy({ filename, exports }) {
+  if (!filename?.endsWith(join("lib", "index.js")) || !exports?.Connection || !exports.Client?.prototype?.escapeIdentifier) return;
+  const { Client, Pool } = exports;
+  if (watched.has(Client)) return;
+  watched.add(Client);
+  const { prepareValue } = require(join(dirname(filename), "utils.js"));
   watchConnecting(Client.prototype);
   watchQueries(Client.prototype, (value) => {
     const sent = prepareValue(value);
@@ -59,6 +77,8 @@ function watchConnecting(prototype) {
 
 /** @param {any} prototype */
 function watchPool(prototype) {
+  if (watched.has(prototype)) return;
+  watched.add(prototype);
   const { connect } = prototype;
   // A waiting callback would run in the context of the request that gives its connection back.
   prototype.connect = function (/** @type {any} */ callback) {

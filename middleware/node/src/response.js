@@ -21,6 +21,7 @@ function reportAtTheEnd(request, response) {
     const headers = rest.find((argument) => typeof argument === "object") ?? {};
     if (Array.isArray(headers)) {
       const flat = Array.isArray(headers[0]) ? headers.flat() : headers;
+      for (let at = 0; at < flat.length; at += 2) response.removeHeader(flat[at]);
       for (let at = 0; at < flat.length; at += 2) response.appendHeader(flat[at], flat[at + 1]);
     } else {
       for (const [name, value] of Object.entries(headers)) response.setHeader(name, value);

@@ -22,12 +22,31 @@ function isSelected(node) {
   return selection !== null && !selection.isCollapsed && selection.containsNode(node, true);
 }
 
+/** @param {Node | string} node */
+const keyOf = (node) => (node instanceof HTMLElement ? node.dataset.key : undefined);
+
+/**
+ * Puts each child that has a `data-key` at its place, so that one item's text never lands in another.
+ * @param {Element} parent
+ * @param {(Node | string)[]} children
+ */
+function alignByKey(parent, children) {
+  const keys = new Set(children.map(keyOf));
+  [...parent.children].filter((old) => keyOf(old) && !keys.has(keyOf(old))).forEach((old) => old.remove());
+  children.forEach((child, index) => {
+    if (typeof child === "string" || !keyOf(child) || keyOf(parent.childNodes[index]) === keyOf(child)) return;
+    const same = [...parent.children].slice(index).find((old) => keyOf(old) === keyOf(child));
+    parent.insertBefore(same ?? child.cloneNode(true), parent.childNodes[index] ?? null);
+  });
+}
+
 /**
  * Gives `parent` these children, and touches only what differs. Selected text stays as it is.
  * @param {Element} parent
  * @param {(Node | string)[]} children
  */
 export function update(parent, children) {
+  alignByKey(parent, children);
   const old = [...parent.childNodes];
   children.forEach((child, index) => {
     const [before, after] = [old[index], typeof child === "string" ? new Text(child) : child];

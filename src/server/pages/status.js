@@ -26,8 +26,11 @@ function length(seconds) {
   return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
 }
 
+/** @param {string} text */
+const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? element("code", {}, part) : part));
+
 /** @param {string[]} texts */
-const lines = (texts) => texts.map((text) => element("div", {}, text));
+const lines = (texts) => texts.map((text) => element("div", {}, ...withCode(text)));
 
 /**
  * @param {string} selector
@@ -36,7 +39,8 @@ const lines = (texts) => texts.map((text) => element("div", {}, text));
 function fill(selector, rows) {
   const labels = [...find(selector).querySelectorAll("th")].map((heading) => heading.textContent?.trim() ?? "");
   const cell = (/** @type {(Node | string)[]} */ children, /** @type {number} */ at) => element("td", { "data-label": labels[at] }, ...children);
-  update(find(`${selector} tbody`), rows.map((row) => element("tr", {}, ...row.map(cell))));
+  const line = (/** @type {Element[]} */ cells) => element("tr", { "data-key": cells[0].textContent ?? "" }, ...cells);
+  update(find(`${selector} tbody`), rows.map((row) => line(row.map(cell))));
 }
 
 /**
@@ -56,8 +60,8 @@ function showTroubles({ troubles, past_troubles, now }) {
   else summarise(troubles[0].is_failure ? "error" : "bypass", troubles.map(({ what }) => `${what}.`).join(" "));
   const card = (/** @type {Trouble} */ { is_failure, what, cause, affected, action, since }) => {
     const facts = { Since: `${clock(since)}, for ${length(now - since)}`, Cause: cause, "Who is affected": affected, "What to do": action };
-    const pairs = Object.entries(facts).flatMap(([name, text]) => [element("dt", {}, name), element("dd", {}, text)]);
-    return element("section", { class: is_failure ? "error" : "bypass" }, element("h2", {}, what), element("dl", {}, ...pairs));
+    const pairs = Object.entries(facts).flatMap(([name, text]) => [element("dt", {}, name), element("dd", {}, ...withCode(text))]);
+    return element("section", { class: is_failure ? "error" : "bypass", "data-key": what }, element("h2", {}, what), element("dl", {}, ...pairs));
   };
   update(find("#troubles"), troubles.map(card));
   find("#earlier").hidden = past_troubles.length === 0;

@@ -82,7 +82,8 @@ impl Service {
             postgres: self.has_lost_postgres().then(|| (feed.lag(), feed.failure.lock().clone())),
             shards: redis.status(),
             discovery_error: redis.discovery_error(),
-            redis_loss_load: self.engine.redis_loss_load(),
+            redis_loss: self.engine.redis_loss(),
+            refused_reload: self.refused_reload.lock().clone(),
             routes: routes.chain([("requests with no route".into(), others)]).collect(),
         };
         self.history.lock().update(Moment::now(), troubles(&facts, Moment::now()))
@@ -129,7 +130,7 @@ impl Service {
             troubles,
             past_troubles: history.past.clone(),
             feed_lag_seconds: feed.lag().as_secs_f64(),
-            redis_loss_load_ratio: self.engine.redis_loss_load(),
+            redis_loss_load_ratio: self.engine.redis_loss().load,
             shards: redis.status(),
             routes,
             history: history.samples.iter().map(|(at, totals)| (at.elapsed().as_millis(), *totals)).collect(),

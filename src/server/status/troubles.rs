@@ -7,10 +7,13 @@ use serde::Serialize;
 
 use crate::clock::Moment;
 use crate::endpoint::Health;
+use crate::forecast::Loss;
 use crate::redis::ShardStatus;
 
 /// The same as the alert's. One route may hold three quarters of the pool.
 const HIGHEST_SAFE_LOAD: f64 = 0.7;
+/// Below this, losing Redis would change little.
+const LEAST_SAVED_LOAD: f64 = 0.1;
 const MOST_NAMED: usize = 5;
 
 pub struct Facts {
@@ -20,7 +23,9 @@ pub struct Facts {
     pub postgres: Option<(Duration, Option<String>)>,
     pub shards: Vec<ShardStatus>,
     pub discovery_error: Option<String>,
-    pub redis_loss_load: f64,
+    pub redis_loss: Loss,
+    /// Why the last reload was refused, if it was.
+    pub refused_reload: Option<String>,
     /// By method and path.
     pub routes: Vec<(String, Health)>,
 }
@@ -79,11 +84,12 @@ pub fn troubles(facts: &Facts, now: Moment) -> Vec<Trouble> {
     });
     for (cause, routes) in by_failure {
         let streaks: Vec<_> = routes.iter().filter_map(|(_, health)| health.failing.as_ref()).collect();
-        let affected = match streaks.first() {
-            Some(streak) => format!(
-                "Requests that got a {} or another 5xx: {}.",
-                streak.status,
-                streaks.iter().map(|it| it.count).sum::<u64>()
+        let affected = match streaks.iter().max_by_key(|streak| streak.last) {
+            Some(latest) => format!(
+                "Failed requests: {}. The last got a {}, {} s ago.",
+                streaks.iter().map(|it| it.count).sum::<u64>(),
+                latest.status,
+                now.since(latest.last).as_secs()
             ),
             None => "No request has failed yet.".into(),
         };
@@ -140,7 +146,14 @@ pub fn troubles(facts: &Facts, now: Moment) -> Vec<Trouble> {
             now,
         );
     }
-    if facts.redis_loss_load > HIGHEST_SAFE_LOAD && facts.shards.iter().any(ShardStatus::is_usable) {
+    if let Some(cause) = &facts.refused_reload {
+        let (what, affected) = ("The route files were not reloaded", "The earlier routes are still served.");
+        add(false, what, cause, affected, "Run `larder check`, correct the files, and send SIGHUP.", now);
+    }
+    if facts.redis_loss.load > HIGHEST_SAFE_LOAD
+        && facts.redis_loss.saved > LEAST_SAVED_LOAD
+        && facts.shards.iter().any(ShardStatus::is_usable)
+    {
         let (what, cause) = ("Postgres could not carry the loss of Redis", "the pool would be over 70% busy");
         let action = "Raise LARDER_MEMORY_MB or LARDER_DB_POOL, or make the costliest query cheaper.";
         add(false, what, cause, "Nobody yet. If Redis failed, some reads would get a 503.", action, now);
@@ -152,7 +165,8 @@ pub fn troubles(facts: &Facts, now: Moment) -> Vec<Trouble> {
 }
 
 fn all_is_served(facts: &Facts) -> bool {
-    facts.postgres.is_none() && facts.routes.iter().all(|(_, health)| health.failing.is_none())
+    facts.postgres.is_none()
+        && facts.routes.iter().all(|(_, health)| health.failing.is_none() && health.broken.is_none())
 }
 
 fn group(

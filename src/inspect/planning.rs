@@ -1,0 +1,127 @@
+//! Finds out from a statement's tree whether one plan can serve all of its values.
+
+use tokio_postgres::types::Oid;
+
+use crate::dependencies::catalog::Catalog;
+use crate::dependencies::tree::{Node, entry};
+use crate::postgres::Planning;
+
+const INSERT: &str = "3";
+
+pub fn of(queries: &[Node], catalog: &Catalog) -> Planning {
+    let mut walk = Walk { catalog, levels: Vec::new(), columns: Vec::new() };
+    match queries.iter().try_for_each(|query| walk.query(query, false)) {
+        Some(()) => Planning::OnceUnlessSkewed(walk.columns),
+        None => Planning::EachTime,
+    }
+}
+
+/// Each step gives `None` at a parameter whose value can change which plan is best, however even the data is.
+struct Walk<'a> {
+    catalog: &'a Catalog,
+    levels: Vec<&'a Node>,
+    /// Those that must equal a parameter, and are not unique.
+    columns: Vec<(Oid, i16)>,
+}
+
+impl<'a> Walk<'a> {
+    /// If it `is_a_source`, an outer query can make conditions of its columns.
+    fn query(&mut self, query: &'a Node, is_a_source: bool) -> Option<()> {
+        let is_select = query.is("commandType", "1");
+        self.levels.push(query);
+        for (field, value) in query.fields() {
+            let is_condition = ["jointree", "havingQual", "limitCount", "limitOffset", "mergeJoinCondition"]
+                .contains(&field)
+                || field == "targetList" && is_a_source && is_select;
+            for node in value.nodes() {
+                match field {
+                    "rtable" | "cteList" => self.source(node, !query.is("commandType", INSERT))?,
+                    _ => self.expression(node, is_condition)?,
+                }
+            }
+        }
+        self.levels.pop().map(drop)
+    }
+
+    fn source(&mut self, item: &'a Node, is_a_source: bool) -> Option<()> {
+        // A function in SQL is planned as a part of the statement.
+        let is_inlined = |call: &Node| {
+            let function = call.number("funcid").and_then(|oid| self.catalog.functions.get(&oid));
+            function.is_some_and(|it| it.language == "sql" && !it.source.is_empty() && it.volatility != 'v')
+        };
+        let calls = item.list("functions").into_iter().filter_map(|function| function.child("funcexpr"));
+        if calls.filter(|call| is_inlined(call)).any(|call| has(call, is_parameter)) {
+            return None;
+        }
+        item.child("subquery")
+            .or(item.child("ctequery"))
+            .map_or(Some(()), |query| self.query(query, is_a_source))
+    }
+
+    fn expression(&mut self, node: &'a Node, is_condition: bool) -> Option<()> {
+        let is_fixed = |node: &Node| !has(node, |it| it.kind == "VAR");
+        match (node.kind, &node.list("args")[..]) {
+            ("QUERY", _) => self.query(node, false),
+            _ if is_condition && is_parameter(node) => None,
+            ("OPEXPR" | "SCALARARRAYOPEXPR", &([column, value] | [value, column]))
+                if is_condition
+                    && self.is_equality(node)
+                    && has(value, is_parameter)
+                    && is_fixed(value)
+                    && let Some(column) = column_of(column, &self.levels) =>
+            {
+                let table = self.catalog.tables.get(&column.0);
+                if !table.is_some_and(|table| table.unique_keys.contains(&vec![column.1])) {
+                    self.columns.push(column);
+                }
+                Some(())
+            }
+            _ => {
+                let is_and = node.is("boolop", "and");
+                let mut children = node
+                    .fields()
+                    .flat_map(|(field, value)| value.nodes().into_iter().map(move |it| (field, it)));
+                // A whole condition with no column is tested once, before any row is read.
+                children.try_for_each(|(field, child)| {
+                    self.expression(child, is_condition && !((is_and || field == "quals") && is_fixed(child)))
+                })
+            }
+        }
+    }
+
+    fn is_equality(&self, test: &Node) -> bool {
+        let operator = test.number("opno").and_then(|oid| self.catalog.operators.get(&oid));
+        operator.is_some_and(|operator| operator.full_name.ends_with(".="))
+    }
+}
+
+fn has(node: &Node, is_wanted: fn(&Node) -> bool) -> bool {
+    node.descendants().any(is_wanted)
+}
+
+fn is_parameter(node: &Node) -> bool {
+    node.kind == "PARAM" && node.is("paramkind", "0")
+}
+
+/// The table and the column that an expression is, through any views and joins.
+fn column_of(node: &Node, levels: &[&Node]) -> Option<(Oid, i16)> {
+    if node.kind == "RELABELTYPE" {
+        return column_of(node.child("arg")?, levels);
+    }
+    let levels =
+        &levels[..levels.len().checked_sub(node.number("varlevelsup").filter(|_| node.kind == "VAR")?)?];
+    let (item, number) =
+        (levels.last()?.nth("rtable", node.number("varno")?)?, node.number::<i16>("varattno")?);
+    match item.number("rtekind")? {
+        entry::RELATION => Some((item.number("relid")?, number)),
+        entry::JOIN => column_of(item.nth("joinaliasvars", number.try_into().ok()?)?, levels),
+        entry::SUBQUERY => {
+            let inner = item.child("subquery").filter(|inner| !inner.has("setOperations"))?;
+            column_of(
+                inner.nth("targetList", number.try_into().ok()?)?.child("expr")?,
+                &[levels, &[inner]].concat(),
+            )
+        }
+        _ => None,
+    }
+}
