@@ -46,10 +46,9 @@ from (
     from pg_inherits where inhparent = any($1) group by inhparent
   union all select oid, concat('type ', xmin) from pg_type where oid = any($1)
   union all select enumtypid, concat('label ', oid, ' ', xmin) from pg_enum where enumtypid = any($1)
-  union all select refobjid, concat('user ', classid, ' ', objid) from pg_depend
-    where refclassid = 'pg_type'::regclass and refobjid = any($1)
-      and classid in ('pg_proc'::regclass, 'pg_operator'::regclass, 'pg_cast'::regclass)
-    group by refobjid, classid, objid
+  union all select distinct t.oid, concat('user ', classid, ' ', objid) from pg_type t, lateral (
+      select classid, objid from pg_depend where refclassid = 'pg_type'::regclass and refobjid = t.oid offset 0) as users
+    where t.oid = any($1) and classid in ('pg_proc'::regclass, 'pg_operator'::regclass, 'pg_cast'::regclass)
   union all select object, concat('role ', role, (select (rolsuper, rolbypassrls, rolinherit) from pg_roles where oid = role),
     array(select concat(roleid, ' ', xmin) from pg_auth_members where member = role order by 1)) from roles
 

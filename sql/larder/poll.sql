@@ -120,3 +120,13 @@ begin
   end if;
 end
 $$;
+
+-- The versions of catalog objects, as the caller sees them. In a function, the large plan is kept even
+-- behind a pooler, and is not started for a poll that finds no commit. Routes are inspected with the
+-- same text, so a change to it needs a new version of this schema.
+create or replace function larder.catalog_versions(oid[], text[], oid[]) returns bigint[]
+language plpgsql stable as $versions$
+begin
+  return {versions};
+end
+$versions$;

@@ -10,7 +10,7 @@ begin
     where pronamespace = to_regnamespace('larder')
       and proname in (
         'position_of', 'server_identity', 'unbroken_epoch', 'has_older_writer', 'changes_between',
-        'read_changes', 'renew_lease', 'prune_changes', 'prune',
+        'read_changes', 'catalog_versions', 'renew_lease', 'prune_changes', 'prune',
         'quoted', 'trigger_header', 'trigger_source', 'own_trigger_function', 'widened_header',
         'indexed_columns', 'watch_table', 'unwatch_another', 'upgrade', 'schema_version')
   loop

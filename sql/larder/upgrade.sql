@@ -46,7 +46,8 @@ create or replace function larder.schema_version() returns integer language sql 
 
 -- Usage on the schema is the one right that a serving role needs.
 grant execute on function
-  larder.read_changes(text, text), larder.renew_lease(), larder.prune_changes(interval), larder.prune(interval)
+  larder.read_changes(text, text), larder.catalog_versions(oid[], text[], oid[]),
+  larder.renew_lease(), larder.prune_changes(interval), larder.prune(interval)
 to public;
 
 -- All of it belongs to the log's owner. Otherwise an upgrade by a superuser would lock out the role that

@@ -38,6 +38,8 @@ pub struct Entry {
     pub(super) shared_through: AtomicU64,
     pub(super) is_being_refreshed: AtomicBool,
     pub(super) shrunk_at: Moment,
+    /// Whether it is as its source gave it, and has been neither fetched from Redis nor shrunk.
+    is_original: bool,
 }
 
 impl Entry {
@@ -63,17 +65,22 @@ impl Entry {
             shared_through,
             is_being_refreshed,
             shrunk_at: Moment::EARLIEST,
+            is_original: true,
         }
     }
 
     /// The same entry in less memory, if its body can [shrink](Body::shrunk).
     pub(super) fn shrunk(&self) -> Option<Self> {
+        // Most entries are never read again. One that is comes back from Redis, and is shrunk then.
+        if self.is_original && self.shared_through.load(Relaxed) != 0 {
+            return None;
+        }
         let body = self.body.as_ref()?.shrunk()?;
         let basis = Basis { dependencies: self.dependencies.clone(), checks: Vec::new(), reuse: self.reuse };
         let mut shrunk = Self::new(Some(body), self.stamp, basis, self.loaded_at, self.life);
         (shrunk.checks, shrunk.cost) = (self.checks.clone(), self.cost);
         shrunk.checked = self.checked.load(Relaxed).into();
-        shrunk.shrunk_at = Moment::now();
+        (shrunk.shrunk_at, shrunk.is_original) = (Moment::now(), false);
         shrunk.shared_through.store(self.shared_through.load(Relaxed), Relaxed);
         Some(shrunk)
     }
@@ -192,6 +199,7 @@ impl Entry {
         Some(Self {
             checked,
             cost,
+            is_original: false,
             checks: (ids, OnceLock::new()),
             ..Self::new(body, stamp, basis, loaded_at, life)
         })

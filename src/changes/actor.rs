@@ -18,8 +18,10 @@ use crate::clock::Moment;
 use crate::metrics::Metrics;
 use crate::postgres::{Connector, Database, Failure};
 
-/// Half of the default bound, so that a hit normally finds a recent enough poll.
-const INTERVAL: Duration = Duration::from_millis(50);
+/// A poll should end before the last one is older than the default bound, so that no hit waits. So the
+/// interval shrinks from the longest by two round trips.
+const LONGEST_INTERVAL: Duration = Duration::from_millis(80);
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 /// Hosts bill for statements. The first request afterwards waits for a poll of its own.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
@@ -105,7 +107,10 @@ impl ChangeFeed {
         let due = match (self.failed_at, self.feed.wanted.load(SeqCst)) {
             (None, true) => Moment::EARLIEST,
             (None, false) if self.activity.is_idle() => self.feed.seen() + IDLE_INTERVAL,
-            (None, false) => self.feed.seen() + INTERVAL,
+            (None, false) => {
+                self.feed.seen()
+                    + LONGEST_INTERVAL.saturating_sub(self.round_trips[0] * 2).max(SHORTEST_INTERVAL)
+            }
             (Some(at), true) if self.feed.failed_until.get() != Moment::LATEST => at + PAUSE_WHILE_WANTED,
             (Some(at), _) => at + PAUSE_AFTER_FAILURE,
         };

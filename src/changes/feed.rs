@@ -16,6 +16,7 @@ use crate::clock::{AtomicMoment, Moment};
 
 /// Requests wait this long for a poll, beyond its round trips. After that the feed is late.
 pub(super) const PATIENCE: Duration = Duration::from_millis(250);
+const LONGEST_GATHERING: Duration = Duration::from_millis(1);
 
 /// What the actor is asked to do.
 #[derive(Message)]
@@ -38,6 +39,8 @@ pub struct Feed {
     pub(super) failed_until: AtomicMoment,
     /// Whether the actor has been asked for a poll that it has not begun.
     pub(super) wanted: AtomicBool,
+    /// The requests that want a poll which the actor has not been asked for yet.
+    askers: AtomicU64,
     /// The time of a poll when nothing holds it up, in microseconds.
     pub(super) round_trip: AtomicU64,
     /// Postgres's clock minus ours lies between these two.
@@ -58,6 +61,7 @@ impl Feed {
             polling_since: AtomicMoment::new(Moment::LATEST),
             failed_until: AtomicMoment::new(Moment::EARLIEST),
             wanted: false.into(),
+            askers: 0.into(),
             round_trip: 0.into(),
             clock_offset: Default::default(),
             failure: Mutex::default(),
@@ -92,7 +96,7 @@ impl Feed {
     }
 
     /// Waits until it has seen what [`Self::must_see`] gives.
-    pub async fn catch_up_for_a_read(&self, since: Moment, tables: TableSet, arrived: Moment) {
+    pub async fn catch_up_for_a_read(self: &Arc<Self>, since: Moment, tables: TableSet, arrived: Moment) {
         let moment = self.must_see(since, tables, arrived);
         if moment > since {
             self.own_writes.note_waiting(self.seen(), tables, arrived);
@@ -102,15 +106,18 @@ impl Feed {
 
     /// Waits until [`Self::has_seen`], for a request that `arrived` then. All who wait share one poll.
     /// False if the feed is late.
-    pub async fn catch_up(&self, moment: Moment, arrived: Moment) -> bool {
+    pub async fn catch_up(self: &Arc<Self>, moment: Moment, arrived: Moment) -> bool {
         self.has_seen(moment) || self.catch_up_within(moment, arrived, self.patience()).await
     }
 
-    pub async fn catch_up_within(&self, moment: Moment, arrived: Moment, patience: Duration) -> bool {
+    pub async fn catch_up_within(
+        self: &Arc<Self>,
+        moment: Moment,
+        arrived: Moment,
+        patience: Duration,
+    ) -> bool {
         let deadline = arrived.min(self.polling_since.get()) + patience;
         let wait = async {
-            // The requests that arrived together ask together, and so need only one poll.
-            tokio::task::yield_now().await;
             loop {
                 let polled = self.polled.notified();
                 let in_flight = self.polling_since.get();
@@ -119,13 +126,30 @@ impl Feed {
                 } else if self.failed_until.get() >= arrived {
                     return false;
                 }
-                if !(moment..Moment::LATEST).contains(&in_flight) && !self.wanted.swap(true, SeqCst) {
-                    self.actor.do_send(Command::Poll);
+                if !(moment..Moment::LATEST).contains(&in_flight) && !self.wanted.load(SeqCst) {
+                    self.ask_for_a_poll();
                 }
                 polled.await;
             }
         };
         deadline.limit(wait).await.unwrap_or(false)
+    }
+
+    /// It holds back while other requests keep coming, so that they all need only one poll. That is a task
+    /// of its own, because actix-web polls a request that yields again at once.
+    fn ask_for_a_poll(self: &Arc<Self>) {
+        if self.askers.fetch_add(1, SeqCst) > 0 {
+            return;
+        }
+        let (asking, until, mut known) = (Asking(self.clone()), Moment::now() + LONGEST_GATHERING, 0);
+        tokio::spawn(async move {
+            while std::mem::replace(&mut known, asking.0.askers.load(SeqCst)) != known
+                && Moment::now() < until
+            {
+                tokio::task::yield_now().await;
+            }
+            drop(asking);
+        });
     }
 
     /// A request may have to wait for the poll in flight, and then for its own.
@@ -140,7 +164,7 @@ impl Feed {
 
     /// Makes a commit to `tables` that has just finished show in every later read on this instance. If it
     /// waits at all, then for up to `wait_for_others` only for a poll that someone else causes.
-    pub async fn see_own_write(&self, tables: TableSet, wait_for_others: Duration) {
+    pub async fn see_own_write(self: &Arc<Self>, tables: TableSet, wait_for_others: Duration) {
         let now = Moment::now();
         if !self.own_writes.is_crowded(tables, now) {
             return self.own_writes.note(tables, now);
@@ -205,5 +229,17 @@ impl Feed {
 
     pub fn is_alive(&self) -> bool {
         self.actor.connected()
+    }
+}
+
+/// Asks for a poll when it is dropped, and so also if its worker stops.
+struct Asking(Arc<Feed>);
+
+impl Drop for Asking {
+    fn drop(&mut self) {
+        self.0.askers.store(0, SeqCst);
+        if !self.0.wanted.swap(true, SeqCst) {
+            self.0.actor.do_send(Command::Poll);
+        }
     }
 }

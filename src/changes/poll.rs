@@ -177,19 +177,24 @@ fn statements(objects: &ObjectLists, is_pooled: bool) -> [Prepared; 2] {
     const PLANNED_AT: &str = "date_part('epoch', 'now'::timestamptz)";
     let is_replanned = format!("{PLANNED_AT} is distinct from $7");
     let named = objects.members.iter().filter(|_| !is_pooled).map(|oid| format!(", '{oid}'::regclass"));
-    let versions = Versions::SQL.replace("any($3)", &format!("any(case when {is_replanned} then $3 end)"));
-    let select = format!(
-        "select {SERVER}, date_part('epoch', clock_timestamp()), polled.*, {PLANNED_AT} as planned_at, \
-           case when $6 or (polled.epoch, polled.snapshot) is distinct from ($4, $5) or {} and {is_replanned} \
-             or array[null::regclass{}] is null then {versions} end as versions",
-        !is_pooled,
-        named.collect::<String>()
-    );
+    let (named, members) = (named.collect::<String>(), format!("case when {is_replanned} then $3 end"));
+    let select = |versions: String, from: &str| {
+        format!(
+            "select {SERVER}, date_part('epoch', clock_timestamp()), polled.*, {PLANNED_AT} as planned_at, \
+               case when $6 or (polled.epoch, polled.snapshot) is distinct from ($4, $5) or {} and {is_replanned} \
+                 or array[null::regclass{named}] is null then {versions} end as versions from {from} as polled",
+            !is_pooled
+        )
+    };
     let without_log = format!(
         "(select null::text as epoch, pg_current_snapshot()::text as snapshot, {} as version)",
         version("current_user")
     );
-    ["larder.read_changes($4, $5)", &without_log].map(|from| {
+    [
+        select(format!("larder.catalog_versions($1, $2, {members})"), "larder.read_changes($4, $5)"),
+        select(Versions::SQL.replace("any($3)", &format!("any({members})")), &without_log),
+    ]
+    .map(|sql| {
         let types = vec![
             Type::OID_ARRAY,
             Type::TEXT_ARRAY,
@@ -199,7 +204,7 @@ fn statements(objects: &ObjectLists, is_pooled: bool) -> [Prepared; 2] {
             Type::BOOL,
             Type::FLOAT8,
         ];
-        Prepared { query: Query { sql: format!("{select} from {from} as polled"), types }, statement: None }
+        Prepared { query: Query { sql, types }, statement: None }
     })
 }
 

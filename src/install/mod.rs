@@ -10,7 +10,7 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row, SimpleQueryMessage};
 
-use crate::changes::installed_version;
+use crate::changes::{Versions, installed_version};
 use crate::clock::Moment;
 use crate::postgres::{describe, set_all};
 
@@ -158,7 +158,7 @@ impl<'a> Installation<'a> {
 fn schema(serving_role: Option<&str>) -> String {
     let grant =
         serving_role.map(|role| format!("\ngrant usage on schema larder to {};\n", escape_identifier(role)));
-    format!("{SCHEMA}{}", grant.unwrap_or_default())
+    SCHEMA.replace("{versions}", Versions::SQL) + &grant.unwrap_or_default()
 }
 
 /// Triggers for any statement on these tables, and on those of these schemas. Names are as SQL writes them.

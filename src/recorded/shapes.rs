@@ -94,7 +94,7 @@ impl Shapes {
     }
 }
 
-async fn learn(batch: &[Arc<Learning>], database: &Database, feed: &Feed) {
+async fn learn(batch: &[Arc<Learning>], database: &Database, feed: &Arc<Feed>) {
     let declare = |Learning { form, .. }: &Learning| Declaration {
         sql: Some(form.sql.clone()),
         recorded_types: Some(form.types.iter().copied().map(type_by_oid).collect()),
