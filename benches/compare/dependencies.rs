@@ -3,6 +3,7 @@
 use crate::race::{contender, race};
 use crate::report::{Report, Target};
 use crate::stage::{Stage, while_writing};
+use crate::support::assert_has;
 use crate::wrk::Request;
 
 const SCHEMA: &str = "
@@ -26,11 +27,11 @@ pub fn costs(stage: &mut Stage, report: &mut Report) {
         ("plain", "select name as max from cities where id = :id".into()),
         ("joins", format!("{JOINS} where narrow = :id and :n::bigint > 0")),
         // The same plan, with a condition that binds nothing.
-        ("unbound", format!("{JOINS} where narrow between :id and :id and :n::bigint > 0")),
+        ("unbound", format!("{JOINS} where narrow = any(array(select :id::int)) and :n::bigint > 0")),
     ] {
         world.write_route(&format!("bench_{name}.sql"), &format!("-- GET /{name}/{{id}}\n-- @public\n{sql}"));
     }
-    world.install();
+    assert_has(&world.install(), "shelves: any row");
     let app = stage.larder(&[]);
     let requests = |pattern: &str| {
         (0..1000).map(|id| Request::get(&pattern.replace("{id}", &id.to_string()))).collect::<Vec<_>>()

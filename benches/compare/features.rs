@@ -13,16 +13,16 @@ use crate::wrk::Request;
 const GUARDED: &str = "
     create role caller; create schema guarded; grant usage on schema guarded to caller;
     create table guarded.members as select n::text as person, n as kitchen_id from generate_series(1001, 2000) n;
-    create table guarded.kitchens as table kitchens; alter table guarded.kitchens add primary key (id), enable row level security;
-    create index on guarded.members (person); analyze guarded.members, guarded.kitchens;
-    create policy member on guarded.kitchens using (id in (
+    create table guarded.places as table kitchens; alter table guarded.places add primary key (id), enable row level security;
+    create index on guarded.members (person); analyze guarded.members, guarded.places;
+    create policy member on guarded.places using (id in (
       select kitchen_id from guarded.members where person = current_setting('request.jwt.claims')::json ->> 'sub'));
-    grant select on guarded.kitchens, guarded.members, menu_items to caller";
+    grant select on guarded.places, guarded.members, menu_items to caller";
 
 pub fn requests(stage: &mut Stage, report: &mut Report) {
     let (world, menu) = (&stage.world, menu_sql(":id"));
     world.db.run(GUARDED);
-    let guarded = menu.replace("from kitchens", "from guarded.kitchens");
+    let guarded = menu.replace("from kitchens", "from guarded.places");
     assert_ne!(guarded, menu);
     for (line, rest) in [
         ("GET /headed", format!("-- @public\n-- @header Link: </kitchens/{{id}}>; rel=up\n{menu}")),

@@ -14,9 +14,11 @@ indexed (name, leads, is_unique) as (
   join pg_attribute on attrelid = indrelid and (attnum = any(indkey) or indexprs::text ~ (':varattno ' || attnum || ' '))
   where indisvalid and indrelid in ($1, (select oid from members where relkind = 'r' order by relpages desc, oid limit 1))
 ),
+-- No join condition is pushed into this view, so a join would read the statistics of every table.
 statistics as materialized (
-  select attname, n_distinct, inherited from pg_stats, pg_class c join pg_namespace n on n.oid = c.relnamespace
-  where c.oid = $1 and (schemaname, tablename) = (n.nspname, c.relname) and n_distinct <> 0
+  select attname, n_distinct, inherited from pg_stats
+  where tablename = (select relname from pg_class where oid = $1) and n_distinct <> 0
+    and schemaname = (select nspname from pg_class c join pg_namespace n on n.oid = relnamespace where c.oid = $1)
 ),
 log (namespace, changes, lease, gap, only_writer) as (
   select n.oid, changes.oid, lease.oid, gap.oid,

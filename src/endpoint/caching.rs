@@ -53,10 +53,12 @@ impl Caching {
     }
 
     pub fn new(definition: &Definition, inspection: &Inspection, log: LogState) -> Self {
+        // A loader's answers are judged by what it really reads.
         let mut untriggered: Vec<&str> = inspection
             .derived
             .reads
             .iter()
+            .filter(|_| definition.declaration.sql.is_some())
             .filter_map(|it| it.watched.as_ref().err())
             .map(String::as_str)
             .collect();

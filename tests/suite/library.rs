@@ -157,3 +157,17 @@ fn an_entry_depends_on_what_its_loader_really_read() {
         });
     }
 }
+
+#[test]
+fn a_trigger_that_logs_what_the_loader_reads_is_enough() {
+    let world = World::new(ITEMS, &["-- GET /a\n-- @public\nselect v from items where id = 1"]);
+    System::new().block_on(async {
+        let larder = Larder::start(Settings::new(world.postgres.url())).await.unwrap();
+        let endpoint = larder.endpoint("v").public().reads("items").build().await.unwrap();
+        let mut answers = Vec::new();
+        for _ in 0..4 {
+            answers.push(ask(&endpoint, Key::new(), "select v from items where id = 1").await);
+        }
+        assert_eq!(answers[3], "200 HIT no-cache 0");
+    });
+}

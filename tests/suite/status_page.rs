@@ -116,7 +116,7 @@ fn it_shows_several_troubles_at_once_and_stays_readable() {
         .evaluate("getSelection().selectAllChildren(document.querySelector('#troubles section:last-child'))");
     world.write_route("bad.sql", "-- GET /bad\n-- @public\nselect nothing");
     assert!(!app.reload());
-    browser.await_text("#troubles", "column \"nothing\" does not exist");
+    browser.await_text("#troubles", "The route files were not reloaded");
     assert_eq!(browser.text("#troubles").matches("Not cached: GET").count(), 1);
 
     for scheme in ["dark", "light"] {
