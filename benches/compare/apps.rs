@@ -42,9 +42,10 @@ pub fn in_front(stage: &mut Stage, report: &mut Report) {
     report.ratio("Hits of an app's page, against those of a SQL route", &hits[0], &hits[1], 0.9);
 
     let by_hand = peers::express(&world.postgres, &world.redis);
-    let change_a_price = |_| {
+    let writers = [(); 8].map(|()| world.connect());
+    let change_a_price = |writer: usize| {
         let kitchen = FIRST_KITCHEN + fastrand::usize(..requests.len());
-        world.db.run(&WRITE_SQL.replace(":id", &format!("{kitchen}01")));
+        writers[writer].run(&WRITE_SQL.replace(":id", &format!("{kitchen}01")));
         redis_command(world.redis.port(), &format!("del express:{kitchen}"));
     };
     // One after another, since a cache that waited for its turn would pay for the writes of the other's.
@@ -54,7 +55,8 @@ pub fn in_front(stage: &mut Stage, report: &mut Report) {
     ]
     .map(|contender| {
         contender.load.run();
-        let ([figures], _) = while_writing(200, 1, change_a_price, || measure([contender]));
+        let ([figures], rate) = while_writing(200, writers.len(), change_a_price, || measure([contender]));
+        assert!(rate > 190.0, "only {rate} writes a second");
         figures
     });
     report.ratio(

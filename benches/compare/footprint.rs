@@ -71,6 +71,7 @@ pub fn instances(stage: &mut Stage, report: &mut Report) {
                 (began + Duration::from_millis(5 * tick as u64)).saturating_duration_since(Instant::now()),
             );
         }
+        assert!(began.elapsed() < Duration::from_millis(5250), "the writes fell behind");
         (backends.len(), (used() - before) / began.elapsed().as_nanos() as f64 * 100.0)
     };
     println!(

@@ -102,7 +102,7 @@ pub fn variants(stage: &mut Stage, report: &mut Report) {
         ],
     );
     report.table("Kinds of hit", &all);
-    for (figures, target) in all[1..].iter().zip([LEVEL, LEVEL, LEVEL, 0.7, 0.7, 0.9]) {
+    for (figures, target) in all[1..].iter().zip([1.0, 1.0, 1.0, 0.7, 0.7, 0.9]) {
         report.ratio(&format!("{}, against plain hits", figures.name), figures, &all[0], target);
     }
     report.figure(

@@ -106,6 +106,7 @@ impl Stage {
     pub fn expected(&self, path: &str) -> Option<Value> {
         let number = path.split(['/', '?']).find(|part| part.parse::<u32>().is_ok())?;
         match path.split('/').nth(1)? {
+            "item" => Some(self.world.db.rows(&ITEM_SQL.replace(":id", number))[0].take()),
             "sized" => Some(self.world.db.rows(&SIZED_SQL.replace(":bytes", number))[0].take()),
             "v1" | "private" | "uncached" | "distinct" | "headed" | "optional" | "guarded" => {
                 Some(self.world.db.rows(&menu_sql(number))[0].take())

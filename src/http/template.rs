@@ -73,14 +73,17 @@ impl HeaderTemplate {
         for [column, after] in self.parts[1..].as_chunks().0 {
             let json = Some(row.get(column)?.get()).filter(|&json| json != "null")?;
             let text: String = serde_json::from_str(json).unwrap_or_else(|_| json.to_owned());
-            let climbs = value.ends_with('/') && [".", ".."].contains(&text.as_str());
-            if climbs || value == "/" && text.is_empty() && after.starts_with('/') {
-                return None;
-            }
             value.extend(utf8_percent_encode(&text, if is_whole { CONTROLS } else { ALL_BUT_UNRESERVED }));
             value.push_str(after);
         }
-        if value.len() > LONGEST_VALUE {
+        let detours = |url: &str| {
+            url.split(['/', '?', '#', '<', '>']).filter(|segment| *segment == "..").count()
+                + usize::from(url.starts_with("//"))
+        };
+        let plain = || Vec::from_iter(self.parts.iter().step_by(2).map(String::as_str)).join("x");
+        if !is_whole && detours(&value) > 0 && detours(&value) > detours(&plain()) {
+            return None;
+        } else if value.len() > LONGEST_VALUE {
             warn!(header = self.name, "a header is left out, because it is longer than 8 KiB");
             return None;
         }
@@ -118,6 +121,8 @@ mod tests {
             "https://x/?a=%20%0D%0AB: %C3%A9"
         );
         assert_eq!(filled(r#"A: {"n": {v}}"#, json!(1.5)).unwrap(), r#"{"n": 1.5}"#);
+        assert_eq!(filled("A: /x/.{v}/y", json!(".")), None);
+        assert_eq!(filled("A: /x/{v}.json", json!(".")).unwrap(), "/x/..json");
         for value in [json!(null), json!(""), json!("..")] {
             assert_eq!(filled("A: /{v}/x", value), None);
         }

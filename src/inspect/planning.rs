@@ -8,20 +8,34 @@ use crate::postgres::Planning;
 
 const INSERT: &str = "3";
 
+type Column = (Oid, i16);
+
 pub fn of(queries: &[Node], catalog: &Catalog) -> Planning {
-    let mut walk = Walk { catalog, levels: Vec::new(), columns: Vec::new() };
-    match queries.iter().try_for_each(|query| walk.query(query, false)) {
-        Some(()) => Planning::OnceUnlessSkewed(walk.columns),
-        None => Planning::EachTime,
+    let mut walk = Walk { catalog, levels: Vec::new(), columns: Vec::new(), joins: Vec::new() };
+    if queries.iter().try_for_each(|query| walk.query(query, false)).is_none() {
+        return Planning::EachTime;
     }
+    // Postgres carries a value across a join, to the column that it must equal.
+    let Walk { mut columns, mut joins, .. } = walk;
+    while let Some(at) = joins.iter().position(|pair| pair.iter().any(|column| columns.contains(column))) {
+        columns.extend(joins.swap_remove(at));
+    }
+    let is_unique = |&(table, number): &Column| {
+        catalog.tables.get(&table).is_some_and(|it| it.unique_keys.contains(&vec![number]))
+    };
+    columns.retain(|column| !is_unique(column));
+    columns.sort_unstable();
+    columns.dedup();
+    Planning::OnceUnlessSkewed(columns)
 }
 
 /// Each step gives `None` at a parameter whose value can change which plan is best, however even the data is.
 struct Walk<'a> {
     catalog: &'a Catalog,
     levels: Vec<&'a Node>,
-    /// Those that must equal a parameter, and are not unique.
-    columns: Vec<(Oid, i16)>,
+    /// Those that must equal a parameter.
+    columns: Vec<Column>,
+    joins: Vec<[Column; 2]>,
 }
 
 impl<'a> Walk<'a> {
@@ -44,13 +58,17 @@ impl<'a> Walk<'a> {
     }
 
     fn source(&mut self, item: &'a Node, is_a_source: bool) -> Option<()> {
-        // A function in SQL is planned as a part of the statement.
-        let is_inlined = |call: &Node| {
+        // A function in SQL is planned as a part of the statement, and an IMMUTABLE one becomes a constant.
+        let is_planned = |call: &Node| {
             let function = call.number("funcid").and_then(|oid| self.catalog.functions.get(&oid));
-            function.is_some_and(|it| it.language == "sql" && !it.source.is_empty() && it.volatility != 'v')
+            function.is_none_or(|it| {
+                it.language == "sql" && !it.source.is_empty() && it.volatility != 'v'
+                    || it.volatility == 'i' && call.is("funcretset", "false")
+            })
         };
         let calls = item.list("functions").into_iter().filter_map(|function| function.child("funcexpr"));
-        if calls.filter(|call| is_inlined(call)).any(|call| has(call, is_parameter)) {
+        let values = item.list("values_lists").into_iter().filter(|_| is_a_source);
+        if calls.filter(|call| is_planned(call)).chain(values).any(|node| has(node, is_parameter)) {
             return None;
         }
         item.child("subquery")
@@ -70,13 +88,11 @@ impl<'a> Walk<'a> {
                     && is_fixed(value)
                     && let Some(column) = column_of(column, &self.levels) =>
             {
-                let table = self.catalog.tables.get(&column.0);
-                if !table.is_some_and(|table| table.unique_keys.contains(&vec![column.1])) {
-                    self.columns.push(column);
-                }
+                self.columns.push(column);
                 Some(())
             }
             _ => {
+                self.joins.extend(self.joined(node));
                 let is_and = node.is("boolop", "and");
                 let mut children = node
                     .fields()
@@ -87,6 +103,19 @@ impl<'a> Walk<'a> {
                 })
             }
         }
+    }
+
+    /// The columns of `a = b`, or of `a in (select b ...)`.
+    fn joined(&self, node: &'a Node) -> Option<[Column; 2]> {
+        let test = Some(node.child("testexpr").unwrap_or(node)).filter(|test| self.is_equality(test))?;
+        let [left, right] = test.list("args")[..] else { return None };
+        let right = match node.child("subselect") {
+            Some(inner) => {
+                column_of(inner.nth("targetList", 1)?.child("expr")?, &[&self.levels[..], &[inner]].concat())
+            }
+            None => column_of(right, &self.levels),
+        };
+        Some([column_of(left, &self.levels)?, right?])
     }
 
     fn is_equality(&self, test: &Node) -> bool {
@@ -104,7 +133,7 @@ fn is_parameter(node: &Node) -> bool {
 }
 
 /// The table and the column that an expression is, through any views and joins.
-fn column_of(node: &Node, levels: &[&Node]) -> Option<(Oid, i16)> {
+fn column_of(node: &Node, levels: &[&Node]) -> Option<Column> {
     if node.kind == "RELABELTYPE" {
         return column_of(node.child("arg")?, levels);
     }

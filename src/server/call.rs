@@ -35,7 +35,6 @@ pub struct Bound<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// `caller` is absent only if the route allows that.
     pub fn new(
         (route, path): (&'a Arc<Route>, Params<'a, 'a>),
         request: &'a RequestHead,
@@ -43,6 +42,11 @@ impl<'a> Call<'a> {
         tokens: &'a Tokens,
         arrived: Moment,
     ) -> Result<Self, Problem> {
+        let caller = caller.filter(|caller| !caller.is_nobody);
+        let policy = &route.file.directives.policy;
+        if caller.is_none() && !policy.is_public && !policy.has_optional_token {
+            return Err(Problem::token("invalid_token", "is for the public role, so it names no caller"));
+        }
         caller.iter().try_for_each(|caller| caller.check(&route.file.directives.requirements))?;
         Ok(Self { endpoint: route.endpoint(caller.is_some()), route, arrived, path, request, caller, tokens })
     }

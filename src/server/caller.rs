@@ -18,6 +18,8 @@ pub struct Caller {
     /// All the claims.
     pub json: Arc<str>,
     digest: String,
+    /// Whether its token is for the public role.
+    pub is_nobody: bool,
 }
 
 impl Caller {
@@ -30,7 +32,7 @@ impl Caller {
             format!("{} {subject}", claim("iss").unwrap_or("null")),
             blake3::hash(json.as_bytes()).to_string(),
         );
-        Self { identity, digest, json: json.into(), claims }
+        Self { identity, digest, json: json.into(), claims, is_nobody: false }
     }
 
     /// What keeps this caller's entries apart from all others.

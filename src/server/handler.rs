@@ -51,13 +51,13 @@ impl Service {
             return upstream.answer_at_once(found.0.endpoint(false), request, &path, arrived);
         }
         let has_caller = needs_a_caller(found.0, request);
-        let endpoint = found.0.endpoint(has_caller);
-        if !endpoint.definition().wants_cache() || url_length(request) > LONGEST_URL {
+        if !found.0.endpoint(has_caller).definition().wants_cache() || url_length(request) > LONGEST_URL {
             return None;
         }
         let caller =
             if has_caller { Some(self.tokens.remembered(request.headers(), arrived)?) } else { None };
-        let (call, plan) = (Call::new(found, request, caller, &self.tokens, arrived).ok()?, endpoint.plan());
+        let call = Call::new(found, request, caller, &self.tokens, arrived).ok()?;
+        let (endpoint, plan) = (call.endpoint, call.endpoint.plan());
         let bound = call.bind(plan.as_ref()?, &[]).ok()?;
         endpoint.answer_at_once(&bound.input(), || bound.source())
     }

@@ -123,14 +123,14 @@ impl Tokens {
         let left = (expiry - unix_time().as_secs_f64()).min(1e9);
         let expires_at =
             Moment::now() + Duration::try_from_secs_f64(left).map_err(|_| invalid("has expired"))?;
-        let caller = Arc::new(Caller::new(claims, token));
+        let mut caller = Caller::new(claims, token);
+        caller.is_nobody = self.of_nobody.as_ref().is_some_and(|it| caller.meets(it));
+        let caller = Arc::new(caller);
         let (claim, audiences) = (self.settings.audience_claim(), self.settings.audiences());
         let is_for =
             |value: &String| caller.meets(&Requirement { claim: claim.into(), value: value.clone() });
-        if !audiences.is_empty() && !audiences.iter().any(is_for) {
+        if !caller.is_nobody && !audiences.is_empty() && !audiences.iter().any(is_for) {
             return Err(invalid(&format!("is for another audience, or lacks `{claim}`")));
-        } else if self.of_nobody.as_ref().is_some_and(|it| caller.meets(it)) {
-            return Err(invalid("is for the public role, so it names no caller"));
         }
         self.remembered.insert(token.into(), Verified { caller: caller.clone(), expires_at, keys_version });
         Ok(caller)

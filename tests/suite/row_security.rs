@@ -277,13 +277,18 @@ fn time_is_never_suggested_or_taken_for_what_decides_access() {
 fn a_token_for_the_public_role_names_no_caller_and_a_function_may_forbid() {
     let world = World::tenants(
         "create function deny() returns int language plpgsql as 'begin raise insufficient_privilege; end'",
-        &["-- GET /role\n-- @one\nselect current_user", "-- GET /deny\nselect deny()"],
+        &[
+            "-- GET /role\n-- @one\nselect current_user",
+            "-- GET /deny\nselect deny()",
+            "-- GET /either\n-- @optional-token\n-- @one\nselect current_user",
+        ],
     );
     let app = world.serve_tenants(&[]);
-    let as_role = |role: &str| {
-        app.get_with("/role", &[("authorization", &sign(json!({"role": role, "exp": unix_time() + 60})))])
+    let as_role = |path: &str, role: &str| {
+        app.get_with(path, &[("authorization", &sign(json!({"role": role, "exp": unix_time() + 60})))])
     };
-    as_role("anon").problem(401, "invalid_token");
-    assert_eq!(as_role("service_role").ok()["current_user"], "authenticated");
+    as_role("/role", "anon").problem(401, "invalid_token");
+    assert_eq!(as_role("/either", "anon").ok()["current_user"], "anon");
+    assert_eq!(as_role("/role", "service_role").ok()["current_user"], "authenticated");
     app.call("1", "GET", "/deny", "").problem(403, "forbidden");
 }

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 
 pub use self::work::ROUTES;
-use self::work::WRITES;
+use self::work::{Id, WRITES};
 use crate::peers;
 use crate::race::{Contender, Figures, measure};
 use crate::reads::{larder_in, peer_in};
@@ -135,11 +135,15 @@ impl Shop {
             db.run(&format!("prepare write_{kind} as {sql}"));
             kinds.extend((0..*share).map(|_| kind));
         }
+        let products = Zipf::new(ROUTES[0].ids * self.scale);
         let client = ureq::Agent::new_with_defaults();
         move || {
             let kind = kinds[rng.usize(..kinds.len())];
-            let ids =
-                Vec::from_iter(WRITES[kind].1.iter().map(|ids| rng.usize(1..=ids * self.scale).to_string()));
+            let draw = |id: &Id| match id {
+                Id::Any(count) => rng.usize(1..=count * self.scale).to_string(),
+                Id::PopularProduct => (products.draw(&mut rng) + 1).to_string(),
+            };
+            let ids = Vec::from_iter(WRITES[kind].1.iter().map(draw));
             let keys = db.run(&format!("execute write_{kind}({})", ids.join(", ")));
             if let Some(varnish) = purged.filter(|_| !keys.is_empty()) {
                 client
@@ -154,23 +158,21 @@ impl Shop {
         }
     }
 
-    /// The shares of answers that are stale, and that cannot be judged. Postgres is asked at least 100 ms
+    /// The shares of answers that are stale, and that cannot be judged. Postgres is asked 100 ms
     /// before each request, and after it. An answer that equals neither is stale if those two agree.
     fn judge(&self, port: u16) -> [f64; 2] {
-        const BATCHES: usize = 8;
+        const THREADS: usize = 32;
         const SAMPLES: usize = 3000;
-        let counts = together(BATCHES, |batch| {
+        let counts = together(THREADS, |thread| {
             leave_the_servers_core();
             let (db, mut counts) = (self.world.connect(), [0.0; 2]);
             let truth =
                 |&(route, id): &(usize, usize)| db.rows(&ROUTES[route].sql.replace(":id", &id.to_string()));
-            for reads in self.reads[..SAMPLES].chunks(15).skip(batch).step_by(BATCHES) {
-                let earlier = Vec::from_iter(reads.iter().map(truth));
+            for read in self.reads[..SAMPLES].iter().skip(thread).step_by(THREADS) {
+                let earlier = truth(read);
                 pass_the_bound();
-                for (read, earlier) in reads.iter().zip(earlier) {
-                    let (answer, later) = (request(read).send(port).ok(), truth(read));
-                    counts[usize::from(earlier != later)] += f64::from(answer != earlier && answer != later);
-                }
+                let (answer, later) = (request(read).send(port).ok(), truth(read));
+                counts[usize::from(earlier != later)] += f64::from(answer != earlier && answer != later);
             }
             counts
         });

@@ -56,13 +56,21 @@ pub const ROUTES: [Route; 6] = [
     },
 ];
 
-/// How many in 200 writes it makes, how many ids each parameter is drawn from before scaling, and a
-/// statement that gives the keys to purge. No write brings an earlier answer back.
-pub const WRITES: [(u32, &[usize], &str); 6] = [
-    (100, &[2000], "update products set views = views + 1 where id = $1 returning ''"),
+/// How a write's parameter is drawn from the first so many ids, before scaling.
+#[derive(Clone, Copy)]
+pub enum Id {
+    Any(usize),
+    /// By the law that products are read by.
+    PopularProduct,
+}
+
+/// How many in 200 writes it makes, its parameters, and a statement that gives the keys to purge. No write
+/// brings an earlier answer back.
+pub const WRITES: [(u32, &[Id], &str); 6] = [
+    (100, &[Id::PopularProduct], "update products set views = views + 1 where id = $1 returning ''"),
     (
         40,
-        &[1000, 2000],
+        &[Id::Any(1000), Id::PopularProduct],
         "with o as (insert into orders (customer_id) values ($1) returning id),
            p as (update products set stock = stock - 1 where id = $2 returning id, price_cents)
          insert into order_lines select o.id, 1, p.id, 1, p.price_cents from o, p
@@ -70,18 +78,22 @@ pub const WRITES: [(u32, &[usize], &str); 6] = [
     ),
     (
         20,
-        &[2000],
+        &[Id::Any(2000)],
         "update orders set step = step + 1 where id = $1 returning concat('order-', id, ' customer-', customer_id)",
     ),
-    (25, &[2000], "update products set price_cents = price_cents + 1 where id = $1 returning 'price-' || id"),
+    (
+        25,
+        &[Id::Any(2000)],
+        "update products set price_cents = price_cents + 1 where id = $1 returning 'price-' || id",
+    ),
     (
         14,
-        &[2000, 1000],
+        &[Id::PopularProduct, Id::Any(1000)],
         "insert into reviews (product_id, customer_id, stars, body) values ($1, $2, 4, 'Good') returning 'reviews-' || product_id",
     ),
     (
         1,
-        &[100],
+        &[Id::Any(100)],
         "with sale as (update products set price_cents = price_cents + 1 where id in
            (select id from products where brand_id = $1 order by id for no key update) returning id)
          select string_agg('price-' || id, ' ') from sale",
