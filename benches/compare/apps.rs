@@ -2,9 +2,11 @@
 
 use std::fs;
 
+use parking_lot::Mutex;
+
 use crate::database::millis;
 use crate::peers;
-use crate::race::{measure, median, race};
+use crate::race::{measure, median, race, rounds};
 use crate::reads::{larder_in, peer_in};
 use crate::report::{Report, Target};
 use crate::stage::*;
@@ -42,11 +44,13 @@ pub fn in_front(stage: &mut Stage, report: &mut Report) {
     report.ratio("Hits of an app's page, against those of a SQL route", &hits[0], &hits[1], 0.9);
 
     let by_hand = peers::express(&world.postgres, &world.redis);
-    let writers = [(); 8].map(|()| world.connect());
+    let redis = redis::Client::open(world.redis.url()).unwrap();
+    let writers = [(); 16].map(|()| (world.connect(), Mutex::new(redis.get_connection().unwrap())));
     let change_a_price = |writer: usize| {
         let kitchen = FIRST_KITCHEN + fastrand::usize(..requests.len());
-        writers[writer].run(&WRITE_SQL.replace(":id", &format!("{kitchen}01")));
-        redis_command(world.redis.port(), &format!("del express:{kitchen}"));
+        let (db, redis) = &writers[writer];
+        db.run(&WRITE_SQL.replace(":id", &format!("{kitchen}01")));
+        redis::cmd("DEL").arg(format!("express:{kitchen}")).exec(&mut redis.lock()).unwrap();
     };
     // One after another, since a cache that waited for its turn would pay for the writes of the other's.
     let changing = [
@@ -55,8 +59,9 @@ pub fn in_front(stage: &mut Stage, report: &mut Report) {
     ]
     .map(|contender| {
         contender.load.run();
-        let ([figures], rate) = while_writing(200, writers.len(), change_a_price, || measure([contender]));
-        assert!(rate > 190.0, "only {rate} writes a second");
+        let ([figures], rate) =
+            while_writing(200, writers.len(), change_a_price, || measure([contender], rounds()));
+        report.figure(&format!("Writes a second: {}", figures.name), rate, "", Target::AtLeast(195.0));
         figures
     });
     report.ratio(

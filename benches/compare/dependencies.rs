@@ -26,12 +26,22 @@ pub fn costs(stage: &mut Stage, report: &mut Report) {
         ("tags", TAGS.to_owned()),
         ("plain", "select name as max from cities where id = :id".into()),
         ("joins", format!("{JOINS} where narrow = :id and :n::bigint > 0")),
-        // The same plan, with a condition that binds nothing.
-        ("unbound", format!("{JOINS} where narrow = any(array(select :id::int)) and :n::bigint > 0")),
     ] {
         world.write_route(&format!("bench_{name}.sql"), &format!("-- GET /{name}/{{id}}\n-- @public\n{sql}"));
     }
-    assert_has(&world.install(), "shelves: any row");
+    world.install();
+    // The same statement on copies whose triggers log no keys.
+    let mut unbound =
+        format!("-- GET /unbound/{{id}}\n-- @public\n{JOINS} where narrow = :id and :n::bigint > 0");
+    for table in ["shelves", "books", "authors", "cities"] {
+        db.run(&format!(
+            "create table whole_{table} (like {table} including all); insert into whole_{table} table {table};
+             analyze whole_{table}; select larder.watch_table('whole_{table}')"
+        ));
+        unbound = unbound.replace(table, &format!("whole_{table}"));
+    }
+    world.write_route("bench_unbound.sql", &unbound);
+    assert_has(&world.check(), "any row for now");
     let app = stage.larder(&[]);
     let requests = |pattern: &str| {
         (0..1000).map(|id| Request::get(&pattern.replace("{id}", &id.to_string()))).collect::<Vec<_>>()

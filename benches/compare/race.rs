@@ -41,12 +41,12 @@ pub fn race<const N: usize>(stage: &Stage, contenders: [Contender; N]) -> [Figur
         check_answers(stage, contender);
         Load { seconds: 1, connections: contender.load.connections.min(64), ..contender.load.clone() }.run();
     }
-    measure(contenders)
+    measure(contenders, rounds())
 }
 
-pub fn measure<const N: usize>(contenders: [Contender; N]) -> [Figures; N] {
+pub fn measure<const N: usize>(contenders: [Contender; N], rounds: usize) -> [Figures; N] {
     let rounds: Vec<_> =
-        (0..rounds()).map(|_| contenders.each_ref().map(|contender| contender.load.run())).collect();
+        (0..rounds).map(|_| contenders.each_ref().map(|contender| contender.load.run())).collect();
     std::array::from_fn(|index| {
         let (contender, outcomes) = (&contenders[index], || rounds.iter().map(|round| &round[index]));
         assert_eq!(

@@ -84,14 +84,15 @@ pub fn queries(_: &mut Stage, report: &mut Report) {
     let Some(folder) = env::var_os("BENCH_SAMPLES").map(PathBuf::from) else {
         return eprintln!("The section `samples` needs BENCH_SAMPLES; see docs/benchmarks.md.");
     };
-    for sample in [PAGILA, CHINOOK] {
+    let advised = Sample { name: "Pagila with the index that `check` advises", ..PAGILA };
+    for (sample, index) in [(PAGILA, ""), (advised, "create index on rental (customer_id)"), (CHINOOK, "")] {
         let world = World::uninstalled("", &[]);
         for file in sample.files {
             // Into the database that is there.
             let script = fs::read_to_string(folder.join(file)).unwrap();
             world.psql(&script.replace("\\c chinook;", ""));
         }
-        world.db.run("analyze");
+        world.db.run(&format!("{index}; analyze"));
         for (index, (_, sql)) in sample.routes.iter().enumerate() {
             world.write_route(&format!("{index}.sql"), &format!("-- GET /{index}/{{id}}\n-- @public\n{sql}"));
         }

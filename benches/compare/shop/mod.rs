@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 pub use self::work::ROUTES;
 use self::work::{Id, WRITES};
 use crate::peers;
-use crate::race::{Contender, Figures, measure};
+use crate::race::{Contender, Figures, measure, rounds};
 use crate::reads::{larder_in, peer_in};
 use crate::report::{Report, Target};
 use crate::stage::{POSTGRES_SETTINGS, Stage, Zipf, while_writing};
@@ -21,17 +21,19 @@ use crate::wrk::{Load, Request, leave_the_servers_core};
 const WRITERS: usize = 16;
 
 pub fn usual(_: &mut Stage, report: &mut Report) {
-    let all = Shop::new(1).compare("Shop", report, [7.0, 4.0, 1.8].map(Target::AtLeast));
+    let all = Shop::new(1, 5).compare("Shop", report, [7.0, 4.0, 1.8].map(Target::AtLeast));
     report.chart("Requests a second on one core: a shop with joins and 200 writes a second", &all);
 }
 
 pub fn tenfold(_: &mut Stage, report: &mut Report) {
-    Shop::new(10).compare("Tenfold shop", report, [(); 3].map(|()| Target::None));
+    Shop::new(10, 1).compare("Tenfold shop", report, [(); 3].map(|()| Target::None));
 }
 
 struct Shop {
     world: World,
     scale: usize,
+    /// How many turns each contender has. They even out a machine whose speed drifts.
+    passes: usize,
     /// A route and an id for each read.
     reads: Vec<(usize, usize)>,
 }
@@ -41,7 +43,7 @@ fn request(&(route, id): &(usize, usize)) -> Request {
 }
 
 impl Shop {
-    fn new(scale: usize) -> Self {
+    fn new(scale: usize, passes: usize) -> Self {
         let schema = include_str!("schema.sql").replace("{scale}", &scale.to_string());
         let world = World::with_settings(&schema, &POSTGRES_SETTINGS);
         for route in &ROUTES {
@@ -54,11 +56,11 @@ impl Shop {
             (route, laws[route].draw(&mut rng) + 1)
         };
         let reads = (0..200_000 + 30_000 * scale).map(draw).collect();
-        Self { world, scale, reads }
+        Self { world, scale, passes, reads }
     }
 
     /// One after another, since a cache that waited for its turn would pay for the writes of the others' turns.
-    fn compare(&self, title: &str, report: &mut Report, targets: [Target; 3]) -> Vec<Figures> {
+    fn pass(&self) -> Vec<Turn> {
         let (world, requests) = (&self.world, Vec::from_iter(self.reads.iter().map(request)));
         world.install();
         let app = world.serve(&[("LARDER_WORKERS", "1")]);
@@ -73,7 +75,13 @@ impl Shop {
         }
         let varnish = peers::varnish(&with_keys, "86400");
         turns.push(self.turn(peer_in("Varnish, xkey purges", &varnish, &requests), Some(&varnish)));
+        turns
+    }
 
+    fn compare(&self, title: &str, report: &mut Report, targets: [Target; 3]) -> Vec<Figures> {
+        let passes = Vec::from_iter((0..self.passes).map(|_| self.pass()));
+        let of = |contender: usize| Turn::combine(Vec::from_iter(passes.iter().map(|pass| &pass[contender])));
+        let turns = Vec::from_iter((0..passes[0].len()).map(of));
         let all = Vec::from_iter(turns.iter().map(|turn| turn.figures.clone()));
         let keys = BTreeSet::from_iter(&self.reads).len();
         report.table(&format!("{title}: {keys} keys"), &all);
@@ -110,7 +118,7 @@ impl Shop {
         let load = contender.load.clone();
         let story = || {
             load.run();
-            let [figures] = measure([contender]);
+            let [figures] = measure([contender], rounds().div_ceil(self.passes));
             (figures, under_load(1, |_| _ = load.run(), || self.judge(load.port)))
         };
         let ((figures, [stale, undecided]), writes) =
@@ -162,13 +170,13 @@ impl Shop {
     /// before each request, and after it. An answer that equals neither is stale if those two agree.
     fn judge(&self, port: u16) -> [f64; 2] {
         const THREADS: usize = 32;
-        const SAMPLES: usize = 3000;
+        let samples = 3000 / self.passes;
         let counts = together(THREADS, |thread| {
             leave_the_servers_core();
             let (db, mut counts) = (self.world.connect(), [0.0; 2]);
             let truth =
                 |&(route, id): &(usize, usize)| db.rows(&ROUTES[route].sql.replace(":id", &id.to_string()));
-            for read in self.reads[..SAMPLES].iter().skip(thread).step_by(THREADS) {
+            for read in self.reads[..samples].iter().skip(thread).step_by(THREADS) {
                 let earlier = truth(read);
                 pass_the_bound();
                 let (answer, later) = (request(read).send(port).ok(), truth(read));
@@ -176,7 +184,7 @@ impl Shop {
             }
             counts
         });
-        [0, 1].map(|kind| counts.iter().map(|counts| counts[kind]).sum::<f64>() * 100.0 / SAMPLES as f64)
+        [0, 1].map(|kind| counts.iter().map(|counts| counts[kind]).sum::<f64>() * 100.0 / samples as f64)
     }
 }
 
@@ -185,4 +193,18 @@ struct Turn {
     stale: f64,
     undecided: f64,
     writes: f64,
+}
+
+impl Turn {
+    /// The figures of the turn with the median rate, and the means of the rest.
+    fn combine(mut turns: Vec<&Self>) -> Self {
+        turns.sort_by(|a, b| a.figures.rate.total_cmp(&b.figures.rate));
+        let mean = |value: fn(&&Self) -> f64| turns.iter().map(value).sum::<f64>() / turns.len() as f64;
+        Self {
+            figures: turns[turns.len() / 2].figures.clone(),
+            stale: mean(|turn| turn.stale),
+            undecided: mean(|turn| turn.undecided),
+            writes: mean(|turn| turn.writes),
+        }
+    }
 }
