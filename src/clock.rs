@@ -39,9 +39,13 @@ impl Moment {
 /// As seconds since 1970, to the millisecond, by the system's clock as it is now.
 impl Serialize for Moment {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        serializer.serialize_f64(now.saturating_sub(self.elapsed()).as_millis() as f64 / 1000.0)
+        serializer.serialize_f64(unix_time().saturating_sub(self.elapsed()).as_millis() as f64 / 1000.0)
     }
+}
+
+/// The time since 1970, by the system's clock.
+pub fn unix_time() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
 fn nanos(duration: Duration) -> i64 {

@@ -17,7 +17,11 @@ use crate::metrics::Metrics;
 pub async fn audit(loader: KeyLoader, served: Arc<Entry>, feed: Arc<Feed>, metrics: Arc<Metrics>) {
     let rules = &loader.rules;
     let reload = async || {
-        loader.load(Moment::now(), true, &Mutex::default()).await.ok().filter(|entry| entry.may_be_kept())
+        loader
+            .load(Moment::now(), true, &Mutex::default())
+            .await
+            .ok()
+            .filter(|entry| entry.reuse.may_be_kept())
     };
     let difference = async |a: &Entry, b: &Entry| {
         let (pair, leeway) = ([a, b].map(|entry| entry.body.as_ref().map(Body::plain)), rules.leeway.clone());

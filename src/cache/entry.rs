@@ -93,10 +93,6 @@ impl Entry {
         checks.is_some_and(|checks| checks.iter().all(|check| check.holds()))
     }
 
-    pub(super) fn may_be_kept(&self) -> bool {
-        self.reuse <= Reuse::Timed
-    }
-
     pub(super) fn expires_at(&self) -> Moment {
         self.loaded_at + self.life
     }

@@ -194,7 +194,7 @@ impl<'a> Read<'a> {
                 Step::LoadAnew(outcome) => (Need { arrived, since: None, keeps: false }, outcome),
             };
             match share_load(loader, slot.get_or_insert_with(|| loads.hold(key)), need).await {
-                Ok(entry) if need.keeps && !entry.may_be_kept() => {
+                Ok(entry) if need.keeps && !entry.reuse.may_be_kept() => {
                     return Ok((entry, Outcome::Bypass(Bypass::Unwatched)));
                 }
                 Ok(entry) => return Ok((entry, outcome)),

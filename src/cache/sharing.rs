@@ -58,7 +58,7 @@ impl SharedLoad {
         let result = loader.load(self.asked, false, &self.start).await;
         let entry = result.as_ref().ok();
         entry.inspect(|entry| loader.rules.unshared.note(loader.key, entry.reuse == Reuse::Never));
-        let kept = entry.filter(|entry| entry.may_be_kept() && self.is_to_be_kept.load(SeqCst));
+        let kept = entry.filter(|entry| entry.reuse.may_be_kept() && self.is_to_be_kept.load(SeqCst));
         let storing = kept.and_then(|entry| loader.keep(entry));
         let _ = self.result.set(result);
         if let Some(storing) = storing {

@@ -67,6 +67,12 @@ pub enum Reuse {
     Never,
 }
 
+impl Reuse {
+    pub fn may_be_kept(self) -> bool {
+        self <= Self::Timed
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct SourceError {
     pub kind: ErrorKind,

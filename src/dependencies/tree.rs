@@ -105,6 +105,11 @@ impl Node {
         self.get(name).items().get(place.checked_sub(1)?)?.node()
     }
 
+    /// Whether it is one of the statement's own parameters, as opposed to a subquery's result.
+    pub fn is_parameter(&self) -> bool {
+        self.kind == "PARAM" && self.is("paramkind", "0")
+    }
+
     /// The view that a range table entry was made from.
     pub fn view(&self) -> Option<u32> {
         // Before Postgres 16, only a placeholder inside says which it is.

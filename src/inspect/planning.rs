@@ -4,6 +4,7 @@ use tokio_postgres::types::Oid;
 
 use crate::dependencies::catalog::Catalog;
 use crate::dependencies::tree::{Node, entry};
+use crate::dependencies::variable;
 use crate::postgres::Planning;
 
 const INSERT: &str = "3";
@@ -68,7 +69,7 @@ impl<'a> Walk<'a> {
         };
         let calls = item.list("functions").into_iter().filter_map(|function| function.child("funcexpr"));
         let values = item.list("values_lists").into_iter().filter(|_| is_a_source);
-        if calls.filter(|call| is_planned(call)).chain(values).any(|node| has(node, is_parameter)) {
+        if calls.filter(|call| is_planned(call)).chain(values).any(|node| has(node, Node::is_parameter)) {
             return None;
         }
         item.child("subquery")
@@ -80,11 +81,11 @@ impl<'a> Walk<'a> {
         let is_fixed = |node: &Node| !has(node, |it| it.kind == "VAR");
         match (node.kind, &node.list("args")[..]) {
             ("QUERY", _) => self.query(node, false),
-            _ if is_condition && is_parameter(node) => None,
+            _ if is_condition && node.is_parameter() => None,
             ("OPEXPR" | "SCALARARRAYOPEXPR", &([column, value] | [value, column]))
                 if is_condition
                     && self.is_equality(node)
-                    && has(value, is_parameter)
+                    && has(value, Node::is_parameter)
                     && is_fixed(value)
                     && let Some(column) = column_of(column, &self.levels) =>
             {
@@ -128,19 +129,14 @@ fn has(node: &Node, is_wanted: fn(&Node) -> bool) -> bool {
     node.descendants().any(is_wanted)
 }
 
-fn is_parameter(node: &Node) -> bool {
-    node.kind == "PARAM" && node.is("paramkind", "0")
-}
-
 /// The table and the column that an expression is, through any views and joins.
 fn column_of(node: &Node, levels: &[&Node]) -> Option<Column> {
     if node.kind == "RELABELTYPE" {
         return column_of(node.child("arg")?, levels);
     }
-    let levels =
-        &levels[..levels.len().checked_sub(node.number("varlevelsup").filter(|_| node.kind == "VAR")?)?];
-    let (item, number) =
-        (levels.last()?.nth("rtable", node.number("varno")?)?, node.number::<i16>("varattno")?);
+    let (levels_up, index, number) = variable(node)?;
+    let levels = &levels[..levels.len().checked_sub(levels_up)?];
+    let item = levels.last()?.nth("rtable", index)?;
     match item.number("rtekind")? {
         entry::RELATION => Some((item.number("relid")?, number)),
         entry::JOIN => column_of(item.nth("joinaliasvars", number.try_into().ok()?)?, levels),

@@ -30,7 +30,7 @@ struct Walk<'a> {
 impl Walk<'_> {
     /// `uses` is what becomes of the node's value.
     fn visit(&mut self, node: &Node, uses: Uses) {
-        if node.kind == "PARAM" && node.is("paramkind", "0") {
+        if node.is_parameter() {
             let index = node.number::<usize>("paramid").and_then(|id| id.checked_sub(1));
             if let Some(found) = index.and_then(|index| self.found.get_mut(index)) {
                 *found = *found | uses;
@@ -99,7 +99,7 @@ pub enum AsText {
 pub fn as_text(queries: &[Node], index: usize) -> AsText {
     const JOINS_TEXT: [Oid; 2] = [2003, 2004];
     fn is_parameter(node: &Node, index: usize) -> bool {
-        node.kind == "PARAM" && node.is("paramkind", "0") && node.number("paramid") == Some(index + 1)
+        node.is_parameter() && node.number("paramid") == Some(index + 1)
             || node.kind == "COALESCEEXPR" && node.list("args").iter().any(|it| is_parameter(it, index))
     }
     let how = |node: &Node| match node.kind {

@@ -58,7 +58,7 @@ impl Shapes {
         let objection = objections.reduce(|a, b| if b.reuse > a.reuse { b } else { a });
         let mut basis =
             Basis { reuse: objection.as_ref().map_or(Reuse::Kept, |it| it.reuse), ..Basis::default() };
-        if basis.reuse <= Reuse::Timed {
+        if basis.reuse.may_be_kept() {
             basis.dependencies = self.dependencies(&uses).await;
             basis.checks = uses.iter().map(|(shape, _)| shape.check.clone()).collect();
             basis.checks.sort_unstable_by_key(|check| check.id);

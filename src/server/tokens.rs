@@ -1,7 +1,7 @@
 //! Bearer tokens. The settings decide the keys, and each key decides its algorithm.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use actix_web::http::header::{AUTHORIZATION, HeaderMap};
 use anyhow::{Result, ensure};
@@ -13,7 +13,7 @@ use quick_cache::sync::Cache;
 use super::TokenSettings;
 use super::caller::{Caller, Claims};
 use super::jwks::Jwks;
-use crate::clock::Moment;
+use crate::clock::{Moment, unix_time};
 use crate::http::Problem;
 use crate::routes::{Requirement, Roles};
 use crate::settings::given;
@@ -151,10 +151,6 @@ pub fn bearer(request: &HeaderMap) -> Option<&[u8]> {
     let (scheme, token) = value.split_at(value.iter().position(|&byte| byte == b' ')?);
     (scheme.eq_ignore_ascii_case(b"Bearer") || scheme.eq_ignore_ascii_case(b"Token"))
         .then(|| token.trim_ascii())
-}
-
-fn unix_time() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 fn invalid(complaint: &str) -> Problem {
